@@ -1,0 +1,49 @@
+"""Picks the reader for a source."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from keras_adv.data.classes import relabel
+from keras_adv.data.folder import read_folder
+from keras_adv.data.idx import idx_files, read_idx, read_sample
+from keras_adv.data.npz import read_npz
+from keras_adv.data.splits import ImageData, Shape
+
+_TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?")
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    class_names: Sequence[str] | None = None,
+    image_shape: Shape | None = None,
+) -> ImageData:
+    """Loads "sample", a TFDS name, an IDX folder, an `.npz` file or a folder of class folders.
+
+    `class_names` and `image_shape` are those of the model that the data is for. Labels follow
+    its class order and image files are converted to its shape; arrays must have it already.
+    """
+    path = Path(source).expanduser().resolve()
+    has_own_order = True
+    if source == "sample":
+        data = read_sample()
+    elif path.is_file():
+        data = read_npz(path)
+    elif path.is_dir() and idx_files(path):
+        data = read_idx(path)
+    elif path.is_dir():
+        data, has_own_order = read_folder(path, image_shape), False
+    elif isinstance(source, str) and _TFDS_NAME.fullmatch(source) and path.suffix != ".npz":
+        from keras_adv.data.tfds import read_tfds  # takes seconds, and loads TensorFlow
+
+        data = read_tfds(source, image_shape)
+    else:
+        raise FileNotFoundError(f"There is no file or folder {source}.")
+    if image_shape is not None and data.image_shape != tuple(image_shape):
+        raise ValueError(
+            f"{data.name} holds images of shape {data.image_shape}, "
+            f"but the model takes {tuple(image_shape)}."
+        )
+    return data if class_names is None else relabel(data, class_names, has_own_order=has_own_order)
