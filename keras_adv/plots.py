@@ -101,7 +101,8 @@ def curves(curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> Fig
 def format_epsilon(epsilon: float) -> str:
     """`8/255` for a whole number of grey levels, otherwise a decimal."""
     levels = round(epsilon * 255)
-    return f"{levels}/255" if levels and abs(epsilon * 255 - levels) < 1e-4 else f"{epsilon:.4g}"
+    is_round = levels % 51 == 0  # 51/255 is better known as 0.2
+    return f"{epsilon:.4g}" if is_round or abs(epsilon * 255 - levels) > 1e-4 else f"{levels}/255"
 
 
 def _batches(*batches: ArrayLike) -> list[np.ndarray]:
@@ -130,8 +131,8 @@ def _panels(panels: Sequence[tuple[np.ndarray, str]], columns: int) -> Figure:
         raise ValueError(f"A figure holds at most {MAX_PANELS} images. Received: {len(panels)}.")
     rows = math.ceil(len(panels) / columns)
     height, width = panels[0][0].shape[:2]
-    row_inches = _PANEL_INCHES * min(height / width, 2) + 0.45
-    figure = Figure((columns * _PANEL_INCHES, rows * row_inches), dpi=110, layout="constrained")
+    row_inches = _PANEL_INCHES * min(height / width, 2) + 0.5
+    figure = Figure((columns * _PANEL_INCHES, rows * row_inches), dpi=110, layout="compressed")
     for position, (image, title) in enumerate(panels, start=1):
         axes = figure.add_subplot(rows, columns, position)
         # A fixed range and no smoothing, or the picture would misstate the size of the change.

@@ -1,7 +1,6 @@
 """NumPy archives with `x_train`, `y_train`, `x_test` and `y_test`, or `x` and `y`."""
 
 import zipfile
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +24,6 @@ def read_npz(path: Path) -> ImageData:
                         f"Received: {', '.join(arrays) or 'none'}."
                     )
                 parts[part] = arrays[keys[f"x{suffix}"]], arrays[keys[f"y{suffix}"]]
-    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error) as error:
+    except Exception as error:  # zipfile, zlib and NumPy have many kinds for a damaged file
         raise ValueError(f"Cannot read {path} as an .npz file: {error}") from error
     return from_arrays(str(path), parts)
