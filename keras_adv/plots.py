@@ -98,6 +98,12 @@ def curves(curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> Fig
     return figure
 
 
+def as_pictures(images: np.ndarray) -> np.ndarray:
+    """Images on any scale, stretched to [0, 1] if they lie outside it."""
+    low, high = float(images.min()), float(images.max())
+    return images if 0 <= low <= high <= 1 else (images - low) / (high - low)
+
+
 def format_epsilon(epsilon: float) -> str:
     """`8/255` for a whole number of grey levels, otherwise a decimal."""
     levels = round(epsilon * 255)

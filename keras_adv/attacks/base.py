@@ -1,0 +1,220 @@
+"""What every attack shares: a threat model, `perturb`, `generate`, and life as a layer."""
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Self
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_adv import arguments, backend, batches, internals, losses
+from keras_adv.backend import Tensor, Tree
+from keras_adv.threat import Threat, attacked, with_attacked
+from keras_adv.verdicts import check_task
+
+_epsilon_scale: contextvars.ContextVar[Tensor] = contextvars.ContextVar("scale", default=None)
+
+
+@contextlib.contextmanager
+def scaled_epsilon(factor: Tensor) -> Iterator[None]:
+    """Within this block, every attack's `threat` and `epsilon` are `factor` times their own."""
+    token = _epsilon_scale.set(factor)
+    try:
+        yield
+    finally:
+        _epsilon_scale.reset(token)
+
+
+class Attack(keras.layers.Layer):
+    """The base of all attacks. A new one overrides `perturb`.
+
+    Args:
+        epsilon: The budget, in the units of the model's input.
+        norm: `"inf"`, `2`, or (for FGSM and PGD) `1`.
+        bounds: The valid range of the input as `(low, high)`, or `None`.
+        mask: True for the features that may change.
+        targeted: Whether `y` is the class to reach, and not the truth.
+        loss: What to maximise: `"margin"`, `"crossentropy"`, `"dlr"`, a Keras loss or a function.
+            By default the compiled loss in training, and the margin elsewhere.
+        outputs: `"logits"` or `"probabilities"`; worked out by default.
+        seed: The same seed gives the same result on one backend.
+        model: Binds the attack to a model, for use as a layer.
+    """
+
+    norms: tuple[str | int, ...] = ("inf", 2, 1)
+    stays_within_epsilon = True
+    starts_at_input = False
+    runs_in_pieces = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls, *args, **kwargs)
+        arguments.remember(instance, args, kwargs)
+        return instance
+
+    def __init__(
+        self,
+        epsilon: Any,
+        *,
+        norm: str | int = "inf",
+        bounds: Any = (0.0, 1.0),
+        mask: Any = None,
+        targeted: bool = False,
+        loss: Any = None,
+        outputs: str | None = None,
+        seed: int | None = None,
+        model: keras.Layer | None = None,
+        **kwargs: Any,
+    ) -> None:
+        # A mixed policy would round small perturbations away.
+        super().__init__(**{"dtype": "float32", "autocast": False, **kwargs})
+        self._threat = Threat(epsilon, norm, bounds, mask)
+        if self._threat.norm not in self.norms:
+            raise ValueError(
+                f"Expected `norm` to be one of {self.norms} for {type(self).__name__}. "
+                f"Received: {norm!r}"
+            )
+        if outputs not in (None, "logits", "probabilities"):
+            raise ValueError(
+                f'Expected `outputs` to be "logits", "probabilities" or None. Received: {outputs!r}'
+            )
+        losses.check(loss)
+        self.targeted, self.loss, self.outputs, self.seed = targeted, loss, outputs, seed
+        self.model = model
+        self.seed_generator = keras.random.SeedGenerator(seed)
+        self.supports_masking = True
+        self.built = model is None or model.built
+
+    @property
+    def threat(self) -> Threat:
+        factor = _epsilon_scale.get()
+        return self._threat if factor is None else self._threat.scaled(factor)
+
+    @property
+    def epsilon(self) -> Any:
+        return self.threat.epsilon
+
+    @property
+    def norm(self) -> str | int:
+        return self._threat.norm
+
+    @property
+    def bounds(self) -> Any:
+        return self._threat.bounds
+
+    @property
+    def mask(self) -> Any:
+        return self._threat.mask
+
+    @property
+    def label(self) -> str:
+        """The attack's name in a report."""
+        return type(self).__name__
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some arguments changed."""
+        return type(self)(**{**arguments.recall(self), **changes})
+
+    def shared_keywords(self) -> dict[str, Any]:
+        """The keywords that give another attack this one's threat model."""
+        fields = dataclasses.fields(Threat)
+        threat = {field.name: getattr(self._threat, field.name) for field in fields}
+        return {**threat, "outputs": self.outputs, "seed": self.seed}
+
+    def perturb(self, m: Any, x: Tree, y: Tree = None) -> Tree:
+        """Attacks the model `m` at the tensors `x`, eagerly or inside a compiled graph.
+
+        With `y=None` it attacks the model's own predictions.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must implement `perturb(m, x, y)`.")
+
+    def generate(
+        self,
+        m: Any,
+        x: Tree,
+        y: Tree = None,
+        batch_size: int | None = None,
+        verbose: bool | str = "auto",
+    ) -> Tree:
+        """Attacks NumPy data in compiled batches, and returns each example's worst iterate."""
+        return generate(self, m, x, y, batch_size, verbose)
+
+    def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
+        """A function from a block of NumPy examples to their attacked inputs."""
+        attack = self if self.seed is None else self.replace()
+        perturb = backend.compiled(
+            lambda x, y: attacked(attack.perturb(m, x, y)),
+            reads=getattr(m, "variables", []),
+            writes=attack.variables,
+            xla=batches.supports_xla(m),
+        )
+        return lambda x, y, bar: batches.map_batches(perturb, (x, y), batch_size, bar)
+
+    def call(self, x: Tree, y: Tree = None, training: bool = False) -> Tree:
+        if self.model is None:
+            raise ValueError("To use an attack as a layer, bind it with `model=...`.")
+        if not training:
+            return x
+        # As with `GaussianNoise`, gradients pass through to the layers before.
+        clean = [ops.cast(each, "float32") for each in attacked(x)]
+        moved = attacked(self.perturb(self.model, x, y))
+        return with_attacked(x, [new + (c - ops.stop_gradient(c)) for c, new in zip(clean, moved)])
+
+    def compute_output_spec(self, x: Tree, *args: Any, **kwargs: Any) -> Tree:
+        if self.model is not None and not self.model.built:
+            self.model(x)
+        return keras.tree.map_structure(
+            lambda each: internals.KerasTensor(each.shape, each.dtype), x
+        )
+
+    def get_config(self) -> dict[str, Any]:
+        return arguments.to_config({**arguments.recall(self), "name": self.name})
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        keywords = arguments.from_config(config)
+        name = keywords.pop("name")  # a subclass's constructor may not take one
+        attack = cls(**keywords)
+        attack.name = name
+        return attack
+
+
+def generate(
+    attack: Any, m: Any, x: Tree, y: Tree, batch_size: int | None, verbose: bool | str
+) -> Tree:
+    """Checks NumPy data and hands it, block by block, to an attack or an ensemble."""
+    x, y = batches.as_arrays(x, y)
+    attack.threat.check(x)
+    size = batches.batch_size(batch_size, x)
+    results = batches.float_copies(attacked(x))
+    if batches.length(x):
+        check_task(m, x, y, attack.loss, attack.outputs, size)
+        attack_block = attack.block_attack(m, size)
+        with batches.progress(batches.length(x), attack.label, verbose) as bar:
+            for block in batches.blocks(x, size):
+                for result, new in zip(results, attack_block(*batches.take((x, y), block), bar)):
+                    # Where nothing moved, float64 data keeps its last digits.
+                    moved = new != result[block].astype("float32", copy=False)
+                    np.copyto(result[block], new, where=moved)
+    return with_attacked(x, results)
+
+
+def check_for_true_labels(attack: Any, name: str, judges: bool) -> None:
+    """Raises unless `attack` suits labels that are the truth and, if it `judges`, a verdict."""
+    if not isinstance(attack, Attack):
+        raise TypeError(
+            f"Expected `{name}` to be an attack such as `PGD(0.1)`; the ensembles are only for "
+            f"`keras_adv.evaluate` and `generate`. Received: {attack!r}"
+        )
+    if attack.targeted:
+        raise ValueError(
+            f"Expected `{name}` with `targeted=False`: here `y` is the truth, so a targeted attack "
+            "would help the model."
+        )
+    if judges and not attack.stays_within_epsilon:
+        raise ValueError(
+            f"{attack.label} leaves the epsilon ball by design, so it is for training only. "
+            "Measure with `PGD` or `Cascade`."
+        )

@@ -1,0 +1,223 @@
+"""Ensembles: several attacks in turn, each on the examples that the others left."""
+
+from typing import Any, Self
+
+import numpy as np
+
+from keras_adv import arguments, batches
+from keras_adv.attacks.apgd import APGD
+from keras_adv.attacks.base import generate
+from keras_adv.attacks.contest import Contest, Judge
+from keras_adv.attacks.fab import FAB
+from keras_adv.attacks.gradient import FGSM
+from keras_adv.attacks.square import Square
+from keras_adv.backend import Tree
+from keras_adv.threat import Threat
+
+TARGETS = 9
+
+
+class Ensemble:
+    """Takes `epsilon`, `norm`, `bounds`, `mask`, `outputs` and `seed` as `Attack` does."""
+
+    loss = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        arguments.remember(instance, args, kwargs)
+        return instance
+
+    def __init__(
+        self,
+        epsilon: Any,
+        *,
+        norm: str | int = "inf",
+        bounds: Any = (0.0, 1.0),
+        mask: Any = None,
+        outputs: str | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.threat = Threat(epsilon, norm, bounds, mask)
+        self.epsilon, self.norm, self.bounds, self.mask = epsilon, self.threat.norm, bounds, mask
+        self.outputs, self.seed, self.label = outputs, seed, type(self).__name__
+        if self.norm == 1:
+            raise ValueError(
+                f'Expected `norm` to be "inf" or 2 for {self.label}; PGD also takes 1.'
+            )
+        self._member(APGD)  # checks the rest
+
+    def _member(self, attack: Any, **options: Any) -> Any:
+        # With no seed of its own, a member draws afresh from the evaluation's stream each time.
+        return attack(**vars(self.threat), outputs=self.outputs, **options)
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some arguments changed."""
+        return type(self)(**{**arguments.recall(self), **changes})
+
+    def play(self, contest: Contest) -> None:
+        raise NotImplementedError
+
+    def generate(
+        self,
+        m: Any,
+        x: Tree,
+        y: Tree = None,
+        batch_size: int | None = None,
+        verbose: bool | str = "auto",
+    ) -> Tree:
+        """A misclassified input for each example where one is found, and else the last tried."""
+        return generate(self, m, x, y, batch_size, verbose)
+
+    def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
+        def attack_block(x: Tree, y: Tree, bar: Any) -> list[np.ndarray]:
+            contest = Contest(Judge(m, x, self.outputs, batch_size, self.seed), x, y, bar)
+            self.play(contest)
+            batches.advance(bar, batches.length(x))
+            return [each.astype("float32") for each in contest.worst]
+
+        return attack_block
+
+
+class AutoAttack(Ensemble):
+    """The standard ensemble of Croce and Hein (2020): APGD-CE, APGD-T, FAB-T and Square."""
+
+    def play(self, contest: Contest) -> None:
+        _note_few_classes(contest, "APGD-T used the margin in place of the targeted DLR loss")
+        contest.run(self._member(APGD))
+        contest.run(self._member(APGD, targets=TARGETS))
+        contest.run(self._member(FAB, targets=TARGETS))
+        contest.run(self._member(Square))
+
+
+def _note_few_classes(contest: Contest, substitution: str) -> None:
+    if (classes := contest.judge.classes) < 4:
+        contest.judge.notes[f"{substitution}, which needs 4 classes; the model has {classes}."] = (
+            None
+        )
+
+
+class Rivals:
+    """Each example paired with its likeliest wrong classes, and how near each pair is to a break.
+
+    `left` is the share of the clean gap between the two logits that no attack has closed, so it
+    compares across examples and does not depend on the logits' scale.
+    """
+
+    def __init__(self, contest: Contest) -> None:
+        self.contest = contest
+        rows, logits = np.arange(len(contest.y)), contest.logits.copy()
+        right = logits[rows, contest.y]
+        logits[rows, contest.y] = -np.inf
+        rivals = -np.sort(-logits, axis=1)[:, : min(TARGETS, logits.shape[1] - 1)]
+        with np.errstate(invalid="ignore"):
+            self.gap = np.maximum(np.nan_to_num(right[:, None] - rivals), 1e-30)
+        self.left = np.ones_like(self.gap)
+
+    @property
+    def open(self) -> np.ndarray:
+        return np.broadcast_to(self.contest.robust[:, None], self.left.shape)
+
+    def nearest(self, count: int) -> float:
+        """The `left` within which `count` open pairs lie."""
+        left = np.sort(self.left[self.open])
+        return float(left[min(count, len(left)) - 1]) if len(left) else 0.0
+
+    def examples(self) -> np.ndarray:
+        """The survivors, the nearest to a break first."""
+        rows = self.contest.survivors
+        return rows[np.argsort(self.left[rows].min(axis=1), kind="stable")]
+
+    def attack(self, attack: APGD, pairs: np.ndarray, label: str) -> np.ndarray:
+        """Attacks the open `pairs`. Returns how far off each newly broken example had seemed."""
+        rows, ranks = np.nonzero(pairs & self.open)
+        outcome = self.contest.run(attack, rows, ranks.astype("int32"), label)
+        if outcome is None:
+            return np.zeros(0)
+        before, broke = self.left[rows, ranks], outcome.fooled & ~self.contest.robust[rows]
+        self.left[rows, ranks] = np.fmin(before, -outcome.loss / self.gap[rows, ranks])
+        return np.array([before[broke & (rows == row)].min() for row in np.unique(rows[broke])])
+
+
+class Cascade(Ensemble):
+    """AutoAttack's verdict at a fraction of its cost.
+
+    Short attacks measure how near each example is to each wrong class. Long ones then go to the
+    near misses, and reach further for as long as they find breaks far out. If gradients look
+    unreliable, every survivor gets the whole of AutoAttack's effort.
+    """
+
+    # Steps, and the share of the gap within which a pair earns them.
+    ROUNDS = ((20, 0.3), (100, 0.06))
+    MOST_RESTARTS = 5
+
+    def play(self, contest: Contest) -> None:
+        _note_few_classes(contest, "Cascade used the margin throughout, and no DLR loss")
+        rivals, stages = Rivals(contest), contest.judge.stages
+        blind_before = sum(stage.blind + stage.had_nan for stage in stages.values())
+        self._scout(rivals)
+        blind = sum(stage.blind + stage.had_nan for stage in stages.values()) - blind_before
+        if blind >= rivals.open.sum() > 0:  # no gradient anywhere
+            self._search_blind(contest)
+            return
+        for steps, reach in self.ROUNDS:
+            scouted = len(contest.survivors)
+            self._close_in(rivals, steps, reach, f"APGD-{steps} on near misses")
+        self._restart(rivals)
+        late = scouted - len(contest.survivors)
+        surprises = self._cross_check(rivals)
+        if blind or surprises or late > max(3, 0.02 * scouted):
+            self._escalate(rivals, in_full=bool(blind) or surprises > 2)
+
+    def _toward_rival(self, steps: int) -> APGD:
+        return self._member(APGD, steps=steps, targets=TARGETS, loss="margin")
+
+    def _scout(self, rivals: Rivals) -> None:
+        ranks = np.arange(rivals.left.shape[1])
+        # The likeliest rivals break most examples, which then need no other.
+        for pairs in (ranks < 1, (ranks >= 1) & (ranks < 3), ranks >= 3):
+            rivals.attack(self._toward_rival(5), pairs, "APGD-5 toward each class")
+
+    def _close_in(self, rivals: Rivals, steps: int, reach: float, label: str) -> int:
+        """Attacks the pairs within `reach`, and then within twice that of the furthest break."""
+        left, done, found = rivals.left.copy(), np.zeros_like(rivals.open), 0
+        reach = max(reach, rivals.nearest(rivals.contest.judge.batch_size))
+        while (pairs := (left <= reach) & ~done & rivals.open).any():
+            breaks = rivals.attack(self._toward_rival(steps), pairs, label)
+            done, found = done | pairs, found + len(breaks)
+            reach = max(reach, 2 * breaks.max(initial=0))
+        return found
+
+    def _restart(self, rivals: Rivals) -> None:
+        for _ in range(self.MOST_RESTARTS):
+            if not self._close_in(rivals, 50, 0.02, "Restarts on near misses"):
+                break
+
+    def _cross_check(self, rivals: Rivals) -> int:
+        """Counts the breaks of weaker attacks, which find none after sound gradients."""
+        contest = rivals.contest
+        before = len(contest.survivors)
+        contest.run(self._member(FGSM))
+        if not contest.judge.is_random:  # random search cannot tell progress from noise
+            nearest = rivals.examples()[: contest.judge.batch_size]
+            contest.run(self._member(Square, queries=400), nearest, label="Square on near misses")
+        return before - len(contest.survivors)
+
+    def _escalate(self, rivals: Rivals, in_full: bool) -> None:
+        """AutoAttack's members, from the nearest examples outward until they find no more."""
+        contest = rivals.contest
+        members = [(APGD, {}), (APGD, {"targets": TARGETS}), (FAB, {"targets": TARGETS})]
+        for kind, options in members + ([] if contest.judge.is_random else [(Square, {})]):
+            queue = rivals.examples()
+            size = len(queue) if in_full else contest.judge.batch_size
+            while len(queue):
+                rows, queue, size = queue[:size], queue[size:], 2 * size
+                contest.run(self._member(kind, **options), rows)
+                if contest.robust[rows].all():
+                    break
+
+    def _search_blind(self, contest: Contest) -> None:
+        for _ in range(self.MOST_RESTARTS):
+            before = len(contest.survivors)
+            contest.run(self._member(Square))
+            if before - len(contest.survivors) <= 0.01 * before:
+                break

@@ -1,0 +1,107 @@
+"""Attacks made of a start and a repeated step, which run whole in a graph or in pieces."""
+
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_adv import backend, batches, rows
+from keras_adv.attacks.base import Attack
+from keras_adv.attacks.problem import Problem, State, Trial
+from keras_adv.attacks.search import Search
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Victim
+from keras_adv.threat import Point
+
+
+class IterativeAttack(Attack):
+    """A subclass writes `start` and `step`; restarts, batching and compiling are done here."""
+
+    steps: int
+    restarts = 1
+    targets = 0  # how many wrong classes to aim at in turn
+    default_loss = "margin"
+    uses_gradients = True
+    last_iterate_will_do = False  # true of attacks that climb, with no need to look back
+    traced_options: tuple[str, ...] = ()  # the attributes that shape the graph
+
+    def settings(self, x: Tree) -> dict[str, Any]:
+        """Numbers that reach the graph as tensors, so that changing them compiles nothing."""
+        return {"steps": self.steps}
+
+    def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
+        """`rank` picks each example's wrong class to aim at, if the attack has `targets`."""
+        raise NotImplementedError
+
+    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
+        raise NotImplementedError
+
+    def finish(self, problem: Problem, state: State, key: Tensor) -> State:
+        """Tries the point that the last step led to."""
+        return problem.record(state, problem.attempt(state["point"], key))
+
+    def advance(
+        self, problem: Problem, state: State, first: Tensor, count: Tensor, key: Tensor
+    ) -> State:
+        def body(index: Tensor, state: State) -> State:
+            return self.step(problem, state, first + index, backend.fold(key, first + index))
+
+        return backend.repeat(count, body, state)
+
+    def perturb(self, m: Any, x: Tree, y: Tree = None) -> Tree:
+        x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
+        if backend.is_concrete(x) and not isinstance(m, Victim):
+            self.threat.check(x)
+        victim = Victim.of(m)
+        if isinstance(victim.model, keras.Layer) and not victim.model.built:
+            victim.model(x)
+        keep_worst = victim.keep_worst or self.restarts > 1 or not self.last_iterate_will_do
+        problem = Problem(self, victim, self.threat.around(x), y, self.settings(x), keep_worst)
+        key = backend.next_key(self.seed_generator) if victim.key is None else victim.key
+        point = self._solve(problem, key)
+        return problem.region.inputs([ops.stop_gradient(each) for each in point])
+
+    def _solve(self, problem: Problem, key: Tensor) -> Point:
+        ranks = 1
+        if self.targets:
+            logits, _ = problem.classes(problem.scores(problem.region.center))
+            ranks = min(self.targets, logits.shape[-1] - 1)
+        count = rows.count(problem.region.center)
+
+        def run(number: Tensor, record: State) -> State:
+            run_key = backend.fold(key, number)
+            rank = ops.zeros((count,), "int32") + number % ranks
+            state = self.start(problem, backend.fold(run_key, -1), rank)
+            state = self.advance(problem, state, 0, self.steps, run_key)
+            if problem.keep_worst:
+                state = self.finish(problem, state, backend.fold(run_key, -2))
+                record = problem.record(
+                    record, Trial(state["worst"], state["loss"], state["fooled"])
+                )
+            had_gradient = ops.logical_or(record["had_gradient"], state["had_gradient"])
+            return record | {"point": state["point"], "had_gradient": had_gradient}
+
+        runs = ranks * self.restarts
+        # A tensor count keeps restarts from multiplying the unrolled steps.
+        runs = runs if runs == 1 else ops.convert_to_tensor(runs)
+        record = backend.repeat(runs, run, problem.begin(problem.region.center))
+        if self.uses_gradients:
+            problem.victim.had_gradient = ops.any(record["had_gradient"])
+        return record["worst" if problem.keep_worst else "point"]
+
+    @property
+    def runs_in_pieces(self) -> bool:  # type: ignore[override]
+        """False for a subclass with a `perturb` of its own, which must not be passed over."""
+        return type(self).perturb is IterativeAttack.perturb
+
+    def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
+        if not self.runs_in_pieces:
+            return super().block_attack(m, batch_size)
+        search = Search(self, m, batch_size)
+
+        def attack_block(x: Tree, y: Tree, bar: Any) -> Point:
+            outcome = search.run(x, y, bar=bar)
+            search.warn_if_blind(outcome)
+            return outcome.worst
+
+        return attack_block

@@ -1,0 +1,125 @@
+"""One batch under attack, and the record of the worst point that has been tried on it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_adv import backend, internals, losses, rows
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Scores, Victim, class_targets, classes_last, predicted_labels
+from keras_adv.threat import Point, Region
+
+# An attack's progress. Every tensor has a row for each example, so that rows can be regrouped.
+State = dict[str, Any]
+OnLogits = Callable[[Tensor, Tensor], Tensor]
+
+
+class Trial(NamedTuple):
+    """How the model fared at a point."""
+
+    point: Point
+    loss: Tensor
+    fooled: Tensor
+    gradient: Point | None = None
+    had_nan: Tensor | None = None
+
+
+class Problem:
+    """The model, the region and the labels, and the numbers that change with no new trace."""
+
+    def __init__(
+        self,
+        attack: Any,
+        victim: Victim,
+        region: Region,
+        y: Tree,
+        settings: dict[str, Any],
+        keep_worst: bool,
+    ) -> None:
+        self.victim, self.region, self.keep_worst = victim, region, keep_worst
+        self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
+        self.targeted, self.outputs = attack.targeted, attack.outputs
+        self.y = predicted_labels(self.scores(region.center)) if y is None else y
+        self.loss = victim.loss
+        if attack.loss is not None or victim.loss is None:
+            names = getattr(victim.model, "output_names", None)
+            self.loss = losses.named(attack.loss or attack.default_loss, names)
+        layers = internals.layers_of(victim.model)
+        self._in_float16 = any(layer.compute_dtype == "float16" for layer in layers)
+
+    def scores(self, point: Point, key: Tensor | None = None) -> Scores:
+        return self.victim.scores(self.region.inputs(point), self.outputs, key)
+
+    def classes(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        """Logits and class shares, each of shape (examples, classes)."""
+        logits = scores.logits()
+        if len(logits.shape) > 2:
+            raise ValueError(
+                "This attack needs a classifier with one label for each example. "
+                f"Received: outputs of shape {tuple(logits.shape)}"
+            )
+        return classes_last(logits), class_targets(keras.tree.flatten(self.y)[0], logits)
+
+    def rival(self, rank: Tensor) -> Tensor:
+        """For each example, the wrong class that comes `rank` places after the likeliest."""
+        logits, targets = self.classes(self.scores(self.region.center))
+        order = ops.argsort(losses.FAR * targets - logits, axis=1)
+        return ops.cast(ops.take_along_axis(order, rank[:, None], axis=1)[:, 0], "int32")
+
+    def attempt(self, point: Point, key: Tensor, loss: OnLogits | None = None) -> Trial:
+        return Trial(point, *self._judge(self.scores(point, key), loss))
+
+    def attempt_with_gradient(
+        self, point: Point, key: Tensor, loss: OnLogits | None = None
+    ) -> Trial:
+        def objective(point: Point) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+            scores = self.scores(point, key)
+            value, fooled = self._judge(scores, loss)
+            return value * self._loss_scale(value), (value, fooled)
+
+        _, (value, fooled), gradient = backend.gradient(objective, point)
+        had_nan = ops.isnan(sum(rows.total(each) for each in gradient))
+        # A NaN says nothing of the way to go; an overflow still has a sign.
+        gradient = [ops.where(g == g, ops.clip(g, -1e30, 1e30), 0.0) for g in gradient]
+        return Trial(point, value, fooled, gradient, had_nan)
+
+    def _loss_scale(self, value: Tensor) -> Tensor:
+        """Float16 would flush a small loss's gradient to zero; its length does not matter."""
+        if not self._in_float16:
+            return 1.0
+        return ops.stop_gradient(1 / ops.clip(ops.abs(value), 1e-6, 1.0)) ** 0.5 * 16
+
+    def _judge(self, scores: Scores, loss: OnLogits | None) -> tuple[Tensor, Tensor]:
+        assert self.loss is not None
+        value = self.loss(self.y, scores) if loss is None else loss(*self.classes(scores))
+        if self.keep_worst and isinstance(self.loss, losses.HeadLoss):
+            fooled = self.loss.fooled(self.y, scores, self.targeted)
+        else:
+            fooled = ops.zeros_like(value, "bool")
+        return (-value if self.targeted else value), fooled
+
+    def begin(self, point: Point, **others: Tree) -> State:
+        zeros = ops.zeros((rows.count(point),))
+        state = {"point": point, "had_gradient": zeros > 0, **others}
+        if self.keep_worst:
+            state |= {"worst": self.region.center, "loss": zeros - losses.FAR, "fooled": zeros > 0}
+            state["had_nan"] = zeros > 0
+        return state
+
+    def record(self, state: State, trial: Trial) -> State:
+        """Keeps the more harmful of the trial and the record: a fooling point, then a high loss."""
+        if not self.keep_worst:
+            return state
+        worse = ops.where(
+            trial.fooled == state["fooled"], trial.loss >= state["loss"], trial.fooled
+        )
+        new = {"worst": trial.point, "loss": trial.loss, "fooled": trial.fooled}
+        return state | rows.where(worse, new, {name: state[name] for name in new})
+
+    def note_gradient(self, state: State, trial: Trial) -> State:
+        assert trial.gradient is not None
+        size = sum(rows.largest(ops.abs(each)) for each in trial.gradient)
+        seen = {"had_gradient": size > 0, "had_nan": trial.had_nan}
+        return state | {name: state[name] | seen[name] for name in seen if name in state}

@@ -1,0 +1,156 @@
+"""Runs an iterative attack on NumPy data, in compiled pieces and batches of one shape."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_adv import backend, batches
+from keras_adv.attacks.problem import Problem, State
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Victim
+from keras_adv.threat import Region
+from keras_adv.verdicts import class_count, own_labels
+
+_KEPT = ("worst", "loss", "fooled", "had_gradient", "had_nan")
+
+
+class Outcome(NamedTuple):
+    """For each example, the most harmful point found and what is known of it."""
+
+    worst: list[np.ndarray]
+    loss: np.ndarray
+    fooled: np.ndarray
+    had_gradient: np.ndarray
+    had_nan: np.ndarray
+
+
+class Pieces:
+    """An attack's three compiled functions, which serve any epsilon, seed and number of steps."""
+
+    def __init__(self, attack: Any, model: Any, draws: int) -> None:
+        def problem(batch: Tree, numbers: Tree) -> Problem:
+            (x, y), (limits, settings) = batch, numbers
+            region = Region(x, attack.norm, limits)
+            return Problem(attack, Victim(model, draws=draws), region, y, settings, True)
+
+        def start(batch: Tree, numbers: Tree, rank: Tensor, key: Tensor) -> State:
+            return attack.start(problem(batch, numbers), backend.fold(key, -1), rank)
+
+        def advance(batch: Tree, numbers: Tree, state: State, span: Tensor) -> State:
+            count = 1 if self.single_steps else span[1]
+            return attack.advance(problem(batch, numbers), state, span[0], count, span[2])
+
+        def finish(batch: Tree, numbers: Tree, state: State, key: Tensor) -> State:
+            state = attack.finish(problem(batch, numbers), state, backend.fold(key, -2))
+            return {name: state[name] for name in _KEPT}
+
+        self.single_steps = backend.loops_are_slow()
+        self.start, self.advance, self.finish = (
+            batches.compiled_for(model, each) for each in (start, advance, finish)
+        )
+
+
+class Search:
+    """With `stop_early`, an example leaves the work as soon as it is fooled."""
+
+    def __init__(
+        self,
+        attack: Any,
+        model: Any,
+        batch_size: int,
+        stop_early: bool = False,
+        draws: int = 1,
+        random: np.random.Generator | None = None,
+    ) -> None:
+        self.attack, self.model, self.batch_size = attack, model, batch_size
+        self.stop_early = stop_early
+        self.random = random or batches.random_stream(attack.seed)
+        options = ("norm", "targeted", "loss", "outputs", *attack.traced_options)
+        signature = (type(attack), draws, *(getattr(attack, name) for name in options))
+        if not type(attack).__module__.startswith("keras_adv."):
+            signature += (attack,)  # a user's subclass may trace attributes unknown here
+        self.pieces = batches.cached(model, signature, lambda m: Pieces(attack, m, draws))
+
+    def run(self, x: Tree, y: Tree, bar: Any = None) -> Outcome:
+        """All of the attack's restarts and targets, each on the examples not yet fooled."""
+        attack, ranks = self.attack, 1
+        if y is None:
+            if attack.targeted:
+                raise ValueError("A targeted attack needs `y`, the classes to reach.")
+            y = own_labels(self.model, x, attack.outputs, self.batch_size)
+        if attack.targets:
+            ranks = min(
+                attack.targets, class_count(self.model, x, attack.outputs, self.batch_size) - 1
+            )
+        runs, total = ranks * attack.restarts, batches.length(x)
+        best = self.once(x, y, np.zeros(total, "int32"), bar, 1 / runs)
+        for number in range(1, runs):
+            left = np.flatnonzero(~best.fooled)
+            batches.advance(bar, (total - len(left)) / runs)
+            if len(left):
+                rank = np.full(len(left), number % ranks, "int32")
+                new = self.once(*batches.take((x, y), left), rank, bar, 1 / runs)
+                worse = new.fooled | (new.loss > best.loss[left])
+                new.had_gradient[:] |= best.had_gradient[left]
+                batches.put(best, left[worse], batches.take(new, worse))
+        return best
+
+    def once(
+        self, x: Tree, y: Tree, rank: np.ndarray, bar: Any = None, worth: float = 1.0
+    ) -> Outcome:
+        """One run from a fresh start. Each example counts for `worth` on the progress bar."""
+        attack, pieces, size = self.attack, self.pieces, self.batch_size
+        numbers = batches.as_tensors((attack.threat.limits(x), attack.settings(x)))
+        alive = np.arange(len(rank))
+        data = batches.split((x, y), size)
+        states = [
+            pieces.start(batch, numbers, ranks, self._key())
+            for batch, ranks in zip(data, batches.split(rank, size))
+        ]
+        kept = [{name: state[name] for name in _KEPT} for state in states]
+        result = batches.merge(kept, len(rank)) if self.stop_early else None
+        done = 0
+        while done < attack.steps and len(alive):
+            # Most examples fall early, so look often at first.
+            count = min(attack.steps - done, max(5, done // 2) if self.stop_early else 50, 250)
+            states = [self._advance(*each, numbers, done, count) for each in zip(data, states)]
+            done += count
+            batches.advance(bar, worth * len(alive) * count / attack.steps)
+            if not self.stop_early or done == attack.steps:
+                continue
+            fooled = batches.merge([state["fooled"] for state in states], len(alive))
+            if -(-np.sum(~fooled) // size) < len(states):  # the survivors fit in fewer batches
+                state = batches.merge(states, len(alive))
+                batches.put(result, alive, {name: state[name] for name in _KEPT})
+                batches.advance(bar, worth * fooled.sum() * (1 - done / attack.steps))
+                alive = alive[~fooled]
+                data = batches.split(batches.take((x, y), alive), size)
+                states = batches.split(batches.take(state, ~fooled), size)
+        if len(alive):
+            kept = [pieces.finish(b, numbers, s, self._key()) for b, s in zip(data, states)]
+            if result is None:
+                result = batches.merge(kept, len(alive))
+            else:
+                batches.put(result, alive, batches.merge(kept, len(alive)))
+        assert result is not None
+        return Outcome(*(result[name] for name in _KEPT))
+
+    def warn_if_blind(self, outcome: Outcome) -> None:
+        if self.attack.uses_gradients and not outcome.had_gradient.any():
+            warnings.warn(
+                f"{self.attack.label} found no gradient on any example, so it could not attack. "
+                "Use `Cascade` or `Square`, which can do without.",
+                stacklevel=4,
+            )
+
+    def _advance(self, batch: Tree, state: State, numbers: Tree, first: int, count: int) -> State:
+        key = self.random.integers(2**31)
+        for index in range(first, first + count) if self.pieces.single_steps else [first]:
+            span = np.array([index, count, key], "int32")
+            state = self.pieces.advance(batch, numbers, state, ops.convert_to_tensor(span))
+        return state
+
+    def _key(self) -> Tensor:
+        return ops.convert_to_tensor(self.random.integers(2**31, dtype="int32"))

@@ -1,0 +1,220 @@
+"""What `keras.ops` lacks, written once for each backend.
+
+Only the backend in use is imported.
+"""
+
+import functools
+import secrets
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_adv import internals
+
+Tensor = Any
+Tree = Any  # a tensor, or lists, tuples and dicts of them
+
+NAME: str = keras.backend.backend()
+if NAME == "tensorflow":
+    import tensorflow as tf
+elif NAME == "jax":
+    import jax
+elif NAME == "torch":
+    import torch
+else:
+    raise ImportError(
+        f"keras_adv needs gradients. Expected the tensorflow, jax or torch backend. "
+        f"Received: {NAME}"
+    )
+
+# Past this many steps, compiling an unrolled loop costs more than its speed gives back.
+MOST_UNROLLED_STEPS = 50
+
+
+def gradient(
+    function: Callable[[list[Tensor]], tuple[Tensor, Tree]], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Tree, list[Tensor]]:
+    """Returns `(values, extra, gradients)` for `values, extra = function(inputs)`.
+
+    The gradients are those of `sum(values)`, and zeros where there is no path.
+    """
+    inputs = list(inputs)
+    if NAME == "tensorflow":
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(inputs)
+            values, extra = function(inputs)
+        found = tape.gradient(values, inputs, unconnected_gradients="zero")
+        return values, extra, [tf.convert_to_tensor(each) for each in found]
+    if NAME == "jax":
+        values, pull_back, extra = jax.vjp(function, inputs, has_aux=True)
+        return values, extra, pull_back(ops.ones_like(values))[0]
+    with torch.enable_grad():
+        inputs = [each.detach().requires_grad_() for each in inputs]
+        values, extra = function(inputs)
+        if values.requires_grad:
+            found = torch.autograd.grad(values.sum(), inputs, materialize_grads=True)
+        else:
+            found = [torch.zeros_like(each) for each in inputs]
+    return values.detach(), keras.tree.map_structure(ops.stop_gradient, extra), list(found)
+
+
+def compiled(
+    function: Callable[..., Tree],
+    reads: Sequence[keras.Variable],
+    writes: Sequence[keras.Variable] = (),
+    xla: bool = True,
+) -> Callable[..., Tree]:
+    """Compiles `function`, which sees the values that the variables hold at each call."""
+    if NAME == "tensorflow":
+        # As in Keras: on a CPU, TensorFlow's own kernels beat XLA's. The partial keeps TensorFlow
+        # from taking the first traces of different attacks for retraces of one function.
+        function = functools.partial(function)
+        return tf.function(function, jit_compile=xla and not on_cpu(), autograph=False)
+    if NAME == "torch":
+        return torch.no_grad()(function)
+    if not xla:
+        return function
+    variables = [*reads, *writes]
+
+    @jax.jit
+    def pure(values: list[Tensor], *arguments: Tree) -> tuple[Tree, list[Tensor]]:
+        with keras.StatelessScope(list(zip(variables, values))):
+            return function(*arguments), [variable.value for variable in writes]
+
+    def call(*arguments: Tree) -> Tree:
+        result, updates = pure([variable.value for variable in variables], *arguments)
+        for variable, value in zip(writes, updates):
+            variable.assign(value)
+        return result
+
+    return call
+
+
+def with_state(step: Callable[..., Any], model: keras.Model) -> Callable[..., Any]:
+    """Lets a JAX step read and assign the model's variables, as the other backends' steps do."""
+    if NAME != "jax":
+        return step
+
+    def stateful(state: Tree, data: Tree) -> tuple[Tree, Tree]:
+        others = model.non_trainable_variables
+        mapping = [*zip(model.trainable_variables, state[0]), *zip(others, state[1])]
+        with keras.StatelessScope(mapping) as scope:
+            before = [scope.get_current_value(each) for each in others]
+            logs, state = step(state, data)
+        after = [scope.get_current_value(each) for each in others]
+        merged = [own if new is old else new for old, new, own in zip(before, after, state[1])]
+        return logs, (state[0], merged, *state[2:])
+
+    return stateful
+
+
+def version() -> str:
+    return str(sys.modules[NAME].__version__)
+
+
+def on_cpu() -> bool:
+    if NAME == "tensorflow":
+        return all(each.device_type == "CPU" for each in tf.config.get_visible_devices())
+    if NAME == "jax":
+        return jax.default_backend() == "cpu"
+    return not torch.cuda.is_available()
+
+
+def under_xla() -> bool:
+    if NAME == "tensorflow":
+        return bool(tf.__internal__.get_enclosing_xla_context())
+    return NAME == "jax"
+
+
+def loops_are_slow() -> bool:
+    """XLA on a CPU runs convolutions several times slower inside a loop than outside."""
+    return under_xla() and on_cpu()
+
+
+def repeat(count: int | Tensor, body: Callable[[Tensor, Tree], Tree], state: Tree) -> Tree:
+    """Runs `state = body(index, state)` `count` times, unrolled where that is faster."""
+    unroll = isinstance(count, int) and (
+        count <= 1 or (loops_are_slow() and count <= MOST_UNROLLED_STEPS)
+    )
+    if NAME == "jax" and is_traced():
+        return jax.lax.fori_loop(0, count, body, state, unroll=unroll or None)
+    if NAME == "tensorflow" and is_traced() and not unroll:
+        shapes = tf.nest.map_structure(lambda each: each.shape, state)
+
+        def advance(index: Tensor, state: Tree) -> tuple[Tensor, Tree]:
+            return index + 1, tf.nest.map_structure(tf.ensure_shape, body(index, state), shapes)
+
+        return tf.while_loop(lambda index, _: index < count, advance, (0, state))[1]
+    for index in range(int(count)):
+        state = body(ops.convert_to_tensor(index, "int32"), state)
+    return state
+
+
+def is_traced() -> bool:
+    """Whether operations are being recorded into a graph, so that values cannot be read."""
+    if NAME == "tensorflow":
+        return not tf.executing_eagerly()
+    if NAME == "jax":
+        return isinstance(jax.numpy.add(0, 0), jax.core.Tracer)
+    return bool(torch.compiler.is_compiling())
+
+
+def is_concrete(tensors: Tree) -> bool:
+    return not is_traced() and not (
+        NAME == "jax" and any(isinstance(t, jax.core.Tracer) for t in keras.tree.flatten(tensors))
+    )
+
+
+def same_graph(first: Tensor, second: Tensor) -> bool:
+    """False if one tensor belongs to an inner graph, such as a recurrent layer's loop."""
+    home = "graph" if NAME == "tensorflow" else "_trace"
+    return getattr(first, home, None) is getattr(second, home, None)
+
+
+# Randomness is a pure function of an int32 key, since a SeedGenerator cannot advance in a JAX loop.
+
+
+def fold(key: Tensor, number: int | Tensor) -> Tensor:
+    """A key unrelated to `key` and to those of other numbers."""
+    return ops.cast(key, "int32") * 1_000_003 + ops.cast(number, "int32") + 1
+
+
+def next_key(generator: keras.random.SeedGenerator) -> Tensor:
+    """A new key at each run of the graph, and on each replica."""
+    if NAME == "jax" and is_traced() and not internals.in_stateless_scope():
+        # A bare `jax.jit` cannot advance a variable, so the host keeps the stream.
+        seed = generator.get_config()["seed"]
+        stream = np.random.default_rng(secrets.randbits(32) if seed is None else seed)
+        return jax.experimental.io_callback(
+            lambda: stream.integers(2**31, dtype="int32"), jax.ShapeDtypeStruct((), "int32")
+        )
+    state = generator.next()
+    key = fold(state[0], state[1])
+    if NAME == "tensorflow" and (replica := tf.distribute.get_replica_context()):
+        key = fold(key, replica.replica_id_in_sync_group)
+    return key
+
+
+def uniform(key: Tensor, shape: Sequence[int | Tensor]) -> Tensor:
+    """Float32 numbers in [0, 1)."""
+    if NAME == "tensorflow":
+        return tf.random.stateless_uniform(shape, tf.stack([key, 0]))
+    if NAME == "jax":
+        return jax.random.uniform(jax.random.key(key), shape)
+    generator = torch.Generator(key.device).manual_seed(int(key) % 2**32)
+    return torch.rand(tuple(shape), generator=generator, device=key.device)
+
+
+def normal(key: Tensor, shape: Sequence[int | Tensor]) -> Tensor:
+    return 2**0.5 * ops.erfinv((2 * uniform(key, shape) - 1) * (1 - 1e-6))
+
+
+def sum_over_replicas(tensors: list[Tensor]) -> list[Tensor]:
+    """JAX needs no help here: its step is written for the whole batch."""
+    if NAME == "tensorflow" and tf.distribute.has_strategy():
+        return tf.distribute.get_replica_context().all_reduce("SUM", tensors)
+    return tensors

@@ -1,0 +1,97 @@
+"""Measure the robustness of run folders or .keras classifiers."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from keras_adv import files
+from keras_adv.cli import arguments, tables
+from keras_adv.cli.arguments import fraction, positive, whole
+from keras_adv.evaluation.report import Report
+from keras_adv.training import assessment, runs
+
+
+def _share(text: str) -> float:
+    value = fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    if value > 1:
+        raise argparse.ArgumentTypeError(f"expected a share such as 0.7 or 70%, got {text!r}")
+    return value
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("models", nargs="+", metavar="RUN_OR_MODEL", help="run folders or .keras files")
+    add("--data", help="as for train (default: the run's, or sample)")
+    add("--attack", choices=assessment.ATTACKS, type=str.lower, help="default: cascade")
+    arguments.add_threat(parser, "default: the run's, or the usual one for the data")
+    add("--steps", type=positive, help="for pgd (50) and apgd (100)")
+    add("--restarts", type=positive, help="for pgd and apgd (1)")
+    add("--limit", type=positive, metavar="N", help="use only N test images")
+    add("--batch-size", type=positive)
+    add("--seed", type=whole, default=0, help="default: 0")
+    add("--json", type=Path, metavar="FILE", help="default: a new evaluation.json")
+    add("--html", type=Path, metavar="FILE", help="a page with a curve and example images")
+    add(
+        "--fail-under",
+        type=_share,
+        metavar="SHARE",
+        help="exit with 1 if a robust accuracy is below this, or has a finding against it",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    # All that can be wrong is found before the long work starts.
+    arguments.check_threat(args)
+    for path in filter(None, (args.json, args.html)):
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"Cannot write {path}: expected a file in a folder that exists.")
+        if path.suffix == ".keras" or path.name == runs.RUN:
+            raise ValueError(f"Will not write a report over {path}.")
+    candidates = [
+        assessment.Candidate.open(
+            path, args.data, args.epsilon, args.norm, args.input_range, args.limit
+        )
+        for path in args.models
+    ]
+    options = {"steps": args.steps, "restarts": args.restarts}
+    attacks = [
+        assessment.attack_named(args.attack, each.epsilon, each.norm, args.seed, **options)
+        for each in candidates
+    ]
+    reports = []
+    for each, attack in zip(candidates, attacks):
+        report = assessment.assess(
+            each.model, each.test, attack, each.name, each.class_names, args.batch_size
+        )
+        if args.html:
+            report.curve = assessment.curve(each.model, each.test, attack, args.batch_size)
+        reports.append(report)
+    tables.show(reports)
+    home = candidates[0].folder if len(candidates) == 1 else None
+    _write(reports, args.json or runs.free_path((home or Path()) / "evaluation.json"), args.html)
+    return 0 if args.fail_under is None else _gate(reports, args.fail_under)
+
+
+def _write(reports: list[Report], json_path: Path, html_path: Path | None) -> None:
+    results = [report.to_dict() for report in reports]
+    files.write_text(json_path, json.dumps(results if results[1:] else results[0], indent=2) + "\n")
+    print(f"Wrote {json_path}")
+    if html_path:
+        from keras_adv.evaluation import page  # Matplotlib is slow to load
+
+        note = f"Measured on up to {assessment.CURVE_EXAMPLES} of the test images."
+        files.write_text(html_path, page.render(reports, note))
+        print(f"Wrote {html_path}")
+
+
+def _gate(reports: list[Report], least: float) -> int:
+    failed = [each for each in reports if each.findings or each.robust_accuracy < least]
+    for report in failed:
+        why = (
+            f"is under {least:.1%}"
+            if report.robust_accuracy < least
+            else "has a finding against it"
+        )
+        print(f"failed: {report.name}: {report.robust_accuracy:.1%} robust {why}.", file=sys.stderr)
+    return int(bool(failed))

@@ -1,0 +1,1 @@
+"""Robustness figures, and the reasons to doubt them."""

@@ -1,0 +1,215 @@
+"""What attacks maximise: a value for each example, whose gradient survives saturated outputs."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import keras
+from keras import ops
+
+from keras_adv import internals, rows
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Scores, class_targets, classes_last, finite, one_hot
+
+FAR = 1e30  # takes a class out of a maximum; infinity would give NaN gradients
+
+# These take logits and class shares of one shape, with the classes last.
+
+
+def margin(logits: Tensor, targets: Tensor) -> Tensor:
+    """The best wrong logit less the right one: positive when the answer is wrong."""
+    right = top_class(targets)
+    gap = ops.max(logits - FAR * right, -1) - ops.sum(logits * right, -1)
+    return gap * ops.sum(targets, -1)
+
+
+def crossentropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Cross-entropy, arranged so that its gradient keeps its direction at any confidence.
+
+    The usual form rounds the top probability to 1 and then lets the others underflow. Here
+    `-log p[j] = (z[top] - z[j]) + softplus(gap)`, with `gap = logsumexp(z[not top]) - z[top]`.
+    Far below zero softplus is an exponential, so raising `gap` only rescales an example's loss.
+    """
+    top = top_class(logits)
+    below = logits - ops.sum(logits * top, -1, keepdims=True)
+    gap = ops.logsumexp(below - FAR * top, axis=-1)
+    lift = ops.stop_gradient(ops.relu(-12.0 - rows.largest(gap, keepdims=True)))
+    return ops.softplus(gap + lift) * ops.sum(targets, -1) - ops.sum(
+        targets * (1 - top) * below, -1
+    )
+
+
+def dlr(logits: Tensor, targets: Tensor) -> Tensor:
+    """The difference-of-logits ratio (Croce and Hein, 2020); the margin for two classes."""
+    if logits.shape[-1] < 3:
+        return margin(logits, targets)
+    best = ops.top_k(logits, 3)[0]
+    return margin(logits, targets) / (best[..., 0] - best[..., 2] + 1e-12)
+
+
+def lead(logits: Tensor, targets: Tensor, rival: Tensor) -> Tensor:
+    """How far the class `rival` is ahead of the right one."""
+    return ops.sum(logits * (one_hot(rival, logits.shape[-1]) - top_class(targets)), -1)
+
+
+def targeted_dlr(logits: Tensor, targets: Tensor, rival: Tensor) -> Tensor:
+    """DLR toward the class `rival`; that class's plain lead for fewer than four classes."""
+    if logits.shape[-1] < 4:
+        return lead(logits, targets, rival)
+    best = ops.top_k(logits, 4)[0]
+    spread = best[..., 0] - (best[..., 2] + best[..., 3]) / 2
+    return lead(logits, targets, rival) / (spread + 1e-12)
+
+
+def top_class(values: Tensor) -> Tensor:
+    return one_hot(ops.argmax(values, axis=-1), values.shape[-1])
+
+
+ON_LOGITS = {"margin": margin, "crossentropy": crossentropy, "dlr": dlr}
+
+
+class Head(NamedTuple):
+    """One output with its labels, and the loss on it: a name above or a Keras loss."""
+
+    y: Tensor
+    output: Tensor
+    loss: Any
+    weight: Any = None
+
+
+def check(loss: Any) -> None:
+    if loss is not None and not callable(loss) and loss not in ON_LOGITS:
+        try:
+            keras.losses.get(loss)
+        except (ValueError, TypeError):
+            raise ValueError(
+                f"Expected `loss` to be one of {list(ON_LOGITS)}, a Keras loss or a function. "
+                f"Received: {loss!r}"
+            ) from None
+
+
+class HeadLoss:
+    """The weighted sum of a loss on each output of a model."""
+
+    def __init__(self, find_heads: Callable[[Tree, Tree], list[Head]]) -> None:
+        self.heads = find_heads
+
+    def __call__(self, y: Tree, scores: Scores) -> Tensor:
+        heads = self.heads(y, scores.outputs)
+        return sum(
+            _loss_of(head, scores) * (1 if head.weight is None else head.weight) for head in heads
+        )
+
+    def fooled(self, y: Tree, scores: Scores, targeted: bool) -> Tensor:
+        """Whether an answer is wrong or, if `targeted`, every answer is the one in `y`.
+
+        Outputs with no single answer (numbers, pixels, several labels) go by their loss alone.
+        """
+        heads = self.heads(y, scores.outputs)
+        broken = ops.logical_not(ops.all(ops.stack([finite(h.output) for h in heads]), axis=0))
+        classified = [each for head in heads if (each := _classified(head, scores))]
+        differs = [
+            ops.argmax(z, -1) != ops.argmax(t, -1) for z, t in classified if len(z.shape) == 2
+        ]
+        if targeted and not differs:
+            return ops.zeros_like(broken)
+        wrong = functools.reduce(ops.logical_or, differs, broken)
+        return ops.logical_not(wrong) if targeted else wrong
+
+
+def named(loss: Any, output_names: list[str] | None = None) -> HeadLoss:
+    """One loss on every output."""
+
+    def find_heads(y: Tree, outputs: Tree) -> list[Head]:
+        if isinstance(y, Mapping) and isinstance(outputs, Mapping):
+            return [Head(y[name], outputs[name], loss) for name in y]
+        if isinstance(y, Mapping) and set(y) == set(output_names or ()):
+            y = [y[name] for name in output_names or ()]
+        labels, outputs = keras.tree.flatten(y), keras.tree.flatten(outputs)
+        if len(labels) != len(outputs):
+            raise ValueError(
+                f"Expected labels for each of {len(outputs)} outputs. Received: {len(labels)}"
+            )
+        return [Head(*pair, loss) for pair in zip(labels, outputs) if pair[0] is not None]
+
+    return HeadLoss(find_heads)
+
+
+def compiled(compile_loss: internals.CompileLoss) -> HeadLoss:
+    """The losses and `loss_weights` that were given to `compile`."""
+
+    def find_heads(y: Tree, outputs: Tree) -> list[Head]:
+        # Keras pairs labels with outputs in many ways, so run its code and note the pairs.
+        heads = []
+
+        def note(entry: Any, y: Tensor, output: Tensor, _: Tensor) -> Tensor:
+            heads.append(Head(y, output, entry.loss, entry.loss_weights))
+            return ops.zeros(())
+
+        entries = [e._replace(loss=functools.partial(note, e)) for e in compile_loss._flat_losses]
+        with internals.lent(compile_loss, _flat_losses=entries, _metrics=[None] * len(entries)):
+            compile_loss(y, outputs)
+        return heads
+
+    return HeadLoss(find_heads)
+
+
+_CROSSENTROPIES = {
+    keras.losses.binary_crossentropy: "binary",
+    keras.losses.categorical_crossentropy: "categorical",
+    keras.losses.sparse_categorical_crossentropy: "categorical",
+}
+
+
+def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:
+    """The function behind a loss, and its options."""
+    if isinstance(loss, str):
+        return ON_LOGITS.get(loss) or keras.losses.get(loss), {}
+    if isinstance(loss, keras.losses.Loss):
+        stock = type(loss).__module__.startswith("keras.") and hasattr(loss, "fn")
+        return (loss.fn, loss._fn_kwargs) if stock else (loss.call, {})
+    return loss, {}
+
+
+def _classified(head: Head, scores: Scores) -> tuple[Tensor, Tensor] | None:
+    """The logits and class shares of a head whose loss can be taken on logits."""
+    function, options = _unwrap(head.loss)
+    logits = scores.logits(head.output)
+    if function in ON_LOGITS.values():
+        labels_each_unit = tuple(head.y.shape)[1:] == tuple(logits.shape)[1:]
+        binary = labels_each_unit and scores.kind(head.output) == "sigmoid"
+    elif function in _CROSSENTROPIES and options.get("axis", -1) in (-1, len(logits.shape) - 1):
+        binary = _CROSSENTROPIES[function] == "binary"
+        if options.get("from_logits"):
+            logits = ops.cast(head.output, "float32")
+        elif scores.kind(head.output) == ("softmax" if binary else "sigmoid"):
+            return None  # an odd pairing, whose loss is not a cross-entropy of these logits
+        elif binary and scores.kind(head.output) is None:
+            logits = scores.as_probabilities().logits(head.output)
+    else:
+        return None
+    targets = class_targets(head.y, logits, binary)
+    if smoothing := options.get("label_smoothing"):
+        targets = targets * (1 - smoothing) + smoothing / targets.shape[-1]
+    if options.get("ignore_class") is not None:
+        targets = targets * (1 - one_hot(options["ignore_class"], targets.shape[-1]))
+    return classes_last(logits, binary), targets
+
+
+def _loss_of(head: Head, scores: Scores) -> Tensor:
+    function, options = _unwrap(head.loss)
+    if classified := _classified(head, scores):
+        values = (crossentropy if function in _CROSSENTROPIES else function)(*classified)
+    else:
+        y, output = ops.cast(head.y, "float32"), ops.cast(head.output, "float32")
+        if len(output.shape) == 1:
+            output = output[:, None]
+        if len(y.shape) == len(output.shape) - 1 and output.shape[-1] == 1:
+            y = y[..., None]
+        values = ops.cast(function(y, output, **options), "float32")
+        if not len(values.shape):
+            return values * ops.ones((ops.shape(output)[0],))  # already reduced over the batch
+    mask = internals.get_keras_mask(head.output)
+    if mask is not None and len(mask.shape) == len(values.shape):
+        values = values * ops.cast(mask, "float32")
+    return ops.mean(values, rows.feature_axes(values)) if len(values.shape) > 1 else values

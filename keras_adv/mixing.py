@@ -1,0 +1,62 @@
+"""The batch that a step trains on: which of its rows are clean and which are attacked."""
+
+import dataclasses
+from collections.abc import Callable
+
+from keras import ops
+
+from keras_adv import backend, rows
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Activations
+from keras_adv.threat import as_floats
+
+Perturb = Callable[[Tree, Tree], Tree]
+ALL = slice(None)
+
+
+@dataclasses.dataclass
+class Batch:
+    """`clean` and `attacked` pick rows by slice or by index, and are `None` if there are none."""
+
+    data: tuple[Tree, Tree, Tree]  # x, y, sample_weight
+    clean: slice | Tensor | None
+    attacked: slice | Tensor | None
+    is_paired: bool = False
+    activations: Activations = dataclasses.field(default_factory=Activations)
+
+
+def pick(data: Tree, which: slice | Tensor) -> Tree:
+    if which is ALL:
+        return data
+    if isinstance(which, slice):
+        return rows.each(lambda each: each[which], data)
+    return rows.take(data, which)
+
+
+def paired(data: Tree, perturb: Perturb) -> Batch:
+    """The clean rows and then their attacked twins, so that one forward pass serves both."""
+    x, y, weight = data
+    twins, count = perturb(x, y), rows.count(x)
+    both = rows.join((as_floats(x), y, weight), (as_floats(twins), y, weight))
+    return Batch(both, slice(count), slice(count, None), is_paired=True)
+
+
+def mixed(data: Tree, perturb: Perturb, ratio: float, key: Callable[[], Tensor]) -> Batch:
+    """The batch, in its own order, with a random `ratio` of its rows (one at least) attacked."""
+    x, y, weight = data
+    if ratio == 0:
+        return Batch(data, ALL, None)
+    count = rows.count(x)
+    if ratio == 1:
+        return Batch((perturb(x, y), y, weight), None, ALL)
+    if isinstance(count, int):
+        chosen = min(max(int(ratio * count + 0.5), 1), count)
+    else:
+        chosen = ops.cast(ratio * ops.cast(count, "float32") + 0.5, "int32")
+        chosen = ops.minimum(ops.maximum(chosen, 1), count)
+    order = ops.argsort(backend.uniform(key(), (count,)))
+    attacked, clean = order[:chosen], order[chosen:]
+    shuffled = rows.join(
+        as_floats(perturb(*rows.take((x, y), attacked))), as_floats(rows.take(x, clean))
+    )
+    return Batch((rows.take(shuffled, ops.argsort(order)), y, weight), clean, attacked)

@@ -1,0 +1,502 @@
+"""`AdversarialModel`: Keras's own `fit`, on batches that are attacked inside the graph."""
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, Self
+
+import keras
+from keras import ops
+
+from keras_adv import arguments, backend, distribution, internals, losses, mixing, rows
+from keras_adv.attacks.base import Attack, check_for_true_labels, scaled_epsilon
+from keras_adv.attacks.gradient import PGD
+from keras_adv.backend import Tensor, Tree
+from keras_adv.metrics import PREFIX, AdversarialMetrics
+from keras_adv.monitor import STEPS_BEFORE_BLAME, Monitor, Watch, step_variable
+from keras_adv.objectives import Mix, Objective, Pass
+from keras_adv.scores import Activations, Loss, Scores, Victim
+from keras_adv.weight_perturbation import loss_at_worst_weights
+
+_SETTINGS = ("attack", "objective", "validation_attack", "batch_statistics")
+
+
+@dataclasses.dataclass
+class _Step:
+    """What the step now being traced has done. Each replica's thread has its own."""
+
+    batch: mixing.Batch | None = None
+    perturbed: list[Tensor] = dataclasses.field(default_factory=list)
+
+
+_step: contextvars.ContextVar[_Step | None] = contextvars.ContextVar("step", default=None)
+
+
+@contextlib.contextmanager
+def _in_step() -> Iterator[_Step]:
+    step = _step.get() or _Step()
+    token = _step.set(step)
+    try:
+        yield step
+    finally:
+        _step.reset(token)
+
+
+@keras.saving.register_keras_serializable("keras_adv")
+class AdversarialModel(keras.Model):
+    """Trains a model on adversarial examples. Wrap one, or subclass this and write `call`.
+
+    Args:
+        base: The model to train. It stays a plain Keras model and shares its weights with this.
+        attack: Makes the examples in each training step.
+        objective: What to minimise; `Mix(0.5)` by default.
+        validation_attack: For `evaluate` and validation; PGD-10 in `attack`'s threat model by
+            default, since a model soon learns to beat a weak training attack.
+        batch_statistics: Whether the training attack runs the model in training mode, with
+            batch statistics and dropout. It never updates the moving statistics.
+
+    The last four are attributes too, and may be assigned at any time.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        arguments.remember(instance, args, kwargs)
+        return instance
+
+    def __init__(
+        self,
+        base: keras.Model | None = None,
+        *,
+        attack: Attack,
+        objective: Objective | None = None,
+        validation_attack: Attack | None = None,
+        batch_statistics: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        _check_base(self, base)
+        if base is not None:
+            # The base's policy decides on loss scaling; the base casts its own inputs.
+            kwargs = {"dtype": base.dtype_policy, "autocast": False, **kwargs}
+        super().__init__(**kwargs)
+        self.base = base
+        # Out of Keras's sight, so that a weights file depends on neither attack nor metrics.
+        own = SimpleNamespace(monitor=Monitor(), twins=None, default_validation_attack=None)
+        own.ramp = step_variable("epsilon_ramp", [1, 0], "mean")  # share of epsilon, rise a step
+        object.__setattr__(self, "_own", own)
+        self._configure(
+            attack=attack,
+            objective=Mix() if objective is None else objective,
+            validation_attack=validation_attack,
+            batch_statistics=batch_statistics,
+        )
+        self.seed_generator = keras.random.SeedGenerator(attack.seed)
+        if base is not None:
+            self._adopt(base)
+
+    def _adopt(self, base: keras.Model) -> None:
+        self._convert_input_args = False
+        self._allow_non_tensor_positional_args = True
+        self.supports_masking = True
+        self.built = base.built and type(self).build is keras.Model.build
+        if hasattr(base, "output_names"):
+            self.output_names = base.output_names
+        if getattr(base, "compiled", False) and hasattr(base, "_compile_config"):
+            config = dict(base._compile_config.config)
+            if (optimizer := config["optimizer"]) is not None:
+                config["optimizer"] = type(optimizer).from_config(optimizer.get_config())
+            self.compile(**config)
+
+    # Settings
+
+    def _configure(self, **changes: Any) -> None:
+        settings = SimpleNamespace(**{**vars(self._own), **changes})
+        check_for_true_labels(settings.attack, "attack", judges=False)
+        if settings.validation_attack is not None:
+            check_for_true_labels(settings.validation_attack, "validation_attack", judges=True)
+        if not isinstance(settings.objective, Objective):
+            raise TypeError(
+                f"Expected `objective` to be an Objective. Received: {settings.objective!r}"
+            )
+        settings.objective.check(settings.attack)
+        vars(self._own).update(changes)
+        if "attack" in changes:
+            attack = settings.attack
+            self._own.default_validation_attack = PGD(loss=attack.loss, **attack.shared_keywords())
+        if self.train_function is not None:
+            self.make_train_function(force=True)
+        if self.test_function is not None:
+            self.make_test_function(force=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTINGS:
+            self._configure(**{name: value})
+        else:
+            super().__setattr__(name, value)
+
+    attack = property(lambda self: self._own.attack)
+    objective = property(lambda self: self._own.objective)
+    batch_statistics = property(lambda self: self._own.batch_statistics)
+    validation_attack = property(
+        lambda self: self._own.validation_attack or self._own.default_validation_attack
+    )
+    monitor = property(lambda self: self._own.monitor)
+    ramp = property(lambda self: self._own.ramp)
+
+    @property
+    def variables(self) -> list[keras.Variable]:
+        """With the step's own state, which JAX must carry but which is no weight and not saved."""
+        found = list(super().variables)
+        if hasattr(self, "_own"):
+            attacks = (self.attack, self.validation_attack)
+            found += [self.ramp, *self.monitor.variables]
+            found += [each for attack in attacks for each in attack.non_trainable_variables]
+        return list({id(each): each for each in found}.values())
+
+    # The model itself
+
+    def call(self, inputs: Tree, training: bool | None = None) -> Tree:
+        if self.base is None:
+            raise NotImplementedError(f"{type(self).__name__} must implement `call`.")
+        return self.base(inputs, training=training)
+
+    @property
+    def _is_wrapper(self) -> bool:
+        return self.base is not None and type(self).call is AdversarialModel.call
+
+    @property
+    def plain(self) -> keras.Model:
+        """The model that makes the predictions: the base of a wrapper, and else this one."""
+        return self.base if self._is_wrapper else self
+
+    def _plain(self, method: str) -> Callable[..., Any]:
+        return getattr(self.base if self._is_wrapper else super(), method)
+
+    def summary(self, *args: Any, **kwargs: Any) -> None:
+        self._plain("summary")(*args, **kwargs)
+
+    def get_layer(self, *args: Any, **kwargs: Any) -> keras.Layer:
+        return self._plain("get_layer")(*args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        self._plain("export")(*args, **kwargs)
+
+    # Attacking
+
+    def perturb(self, x: Tree, y: Tree = None) -> Tree:
+        """The training attack on a batch of tensors."""
+        x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
+        if _step.get() is None:
+            if backend.is_concrete(x):
+                self.attack.threat.check(x)
+            if self.compiled and y is not None:
+                self._symbolic_build(data_batch=(x, y))
+        victim = self._victim(x, y, training=self.batch_statistics)
+        clean = functools.partial(victim.scores, x, self.attack.outputs)
+        victim.loss = self.objective.attack_loss(clean) or victim.loss
+        with scaled_epsilon(ops.minimum(self.ramp[0], 1.0)):
+            return self._attack_with(self.attack, victim, x, y)
+
+    def _perturb_for_validation(self, x: Tree, y: Tree) -> Tree:
+        self.monitor.note_data(self.validation_attack.threat, x)
+        victim = self._victim(x, y, keep_worst=True)
+        return self._attack_with(self.validation_attack, victim, x, y)
+
+    def _victim(self, x: Tree, y: Tree, **options: Any) -> Victim:
+        key = backend.next_key(self.seed_generator)
+        return Victim(self.plain, self._loss_to_attack(x, y), key=key, **options)
+
+    def _loss_to_attack(self, x: Tree, y: Tree) -> Loss | None:
+        if self._compile_loss is not None:
+            return None if y is None else losses.compiled(self._compile_loss)
+        if not self.compiled:
+            return None
+
+        def own_loss(_: Tree, scores: Scores) -> Tensor:
+            with internals.scratch_scope(), self._without_penalties():
+                value = keras.Model._compute_loss(self, x, y, scores.outputs, training=False)
+            return value * ops.ones((rows.count(x),))
+
+        return own_loss
+
+    def _attack_with(self, attack: Attack, victim: Victim, x: Tree, y: Tree) -> Tree:
+        result = attack.perturb(victim, x, y)
+        if step := _step.get():
+            self.monitor.note_gradient(victim.had_gradient)
+            step.perturbed += keras.tree.flatten(result)
+        return result
+
+    # Steps. On JAX they take `state, data`, and elsewhere `data`.
+
+    def train_step(self, *arguments: Tree) -> Any:
+        def mix(data: Tree) -> mixing.Batch:
+            if type(self.objective).loss is not Mix.loss:
+                return mixing.paired(data, self.perturb)
+            key = functools.partial(backend.next_key, self.seed_generator)
+            return mixing.mixed(data, self.perturb, self.objective.ratio, key)
+
+        return self._run_on(mix, super().train_step, arguments)
+
+    def test_step(self, *arguments: Tree) -> Any:
+        pair = functools.partial(mixing.paired, perturb=self._perturb_for_validation)
+        return self._run_on(pair, super().test_step, arguments)
+
+    def _run_on(
+        self,
+        make_batch: Callable[[Tree], mixing.Batch],
+        keras_step: Callable[..., Any],
+        arguments: tuple[Tree, ...],
+    ) -> Any:
+        def run(*arguments: Tree) -> Any:
+            *state, data = arguments
+            data = keras.utils.unpack_x_y_sample_weight(rows.each(_as_tensor, data))
+            self._symbolic_build(data_batch=data)
+            with _in_step() as step:
+                step.batch = batch = make_batch(data)
+                with batch.activations.recording():
+                    return keras_step(*state, batch.data)
+
+        return backend.with_state(run, self)(*arguments)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        """Wraps `train_step`, so that what follows holds for a subclass's own step too."""
+        train_step = self.train_step
+
+        def supervised(*arguments: Tree) -> Any:
+            data = rows.each(_as_tensor, arguments[-1])
+            self._symbolic_build(data_batch=data)
+            x = keras.utils.unpack_x_y_sample_weight(data)[0]
+            with _in_step() as step:
+                result = train_step(*arguments[:-1], data)
+            self.ramp.assign_add(ops.stack([self.ramp[1], 0.0]))
+            if step.batch is None and not step.perturbed:
+                raise ValueError(
+                    f"{type(self).__name__}.train_step never attacks, so training would not be "
+                    "adversarial. Call `super().train_step(...)` or `self.perturb(x, y)` in it."
+                )
+            if step.batch is None or step.batch.attacked is not None:
+                self.monitor.note_data(self.attack.threat, x)
+            clean = mixing.ALL if step.batch is None else step.batch.clean
+            if clean is not None:
+                count = 1 if isinstance(clean, slice) else rows.count(clean)
+                self.monitor.clean_rows.assign_add(ops.cast(count, "float32")[None])
+            return result
+
+        step = distribution.step_for(self, backend.with_state(supervised, self))
+        with internals.lent(self, train_step=step):
+            return super().make_train_function(force)
+
+    def make_test_function(self, force: bool = False) -> Any:
+        # A new function each time, or JAX would reuse its trace of an earlier attack.
+        with internals.lent(self, test_step=distribution.step_for(self, self.test_step)):
+            return super().make_test_function(force)
+
+    def _maybe_symbolic_build(self, *args: Any, **kwargs: Any) -> None:
+        distribution.build(self, super()._maybe_symbolic_build, *args, **kwargs)
+
+    # Losses
+
+    def compute_loss(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        y_pred: Tree = None,
+        sample_weight: Tree = None,
+        training: bool = True,
+    ) -> Tensor:
+        base = self.base
+        if base is None or type(base).compute_loss is keras.Model.compute_loss:
+            return super().compute_loss(x, y, y_pred, sample_weight, training)
+        compiled = {"_compile_loss": self._compile_loss, "_losses_override": self._losses_override}
+        with internals.lent(base, **compiled):
+            return base._compute_loss(x, y, y_pred, sample_weight, training)
+
+    def _compute_loss(
+        self,
+        x: Tree = None,
+        y: Tree = None,
+        y_pred: Tree = None,
+        sample_weight: Tree = None,
+        training: bool = True,
+    ) -> Tensor:
+        """Keras's step calls this, and this calls `compute_loss` on each part of the batch."""
+        own_loss = functools.partial(super()._compute_loss, training=training)
+        batch = getattr(_step.get(), "batch", None)
+        perturbs_weights = training and self.objective.weight_perturbation
+        if batch is None or not (batch.is_paired or perturbs_weights):
+            return own_loss(x, y, y_pred, sample_weight)
+
+        def objective(scores: Scores) -> Tensor:
+            if not batch.is_paired:
+                return own_loss(x, y, scores.outputs, sample_weight)
+            clean, adversarial = (
+                Pass(mixing.pick((x, y, sample_weight), part), scores.part(part), own_loss)
+                for part in (batch.clean, batch.attacked)
+            )
+            return self.objective.loss(clean, adversarial)
+
+        def objective_afresh() -> Tensor:
+            activations = Activations(self.attack.outputs)
+            with activations.recording():
+                outputs = self(x, training=True)
+            return objective(Scores(outputs, activations))
+
+        penalty = sum(self._aggregate_additional_loss(each) for each in self.losses)
+        batch.activations.declared = self.attack.outputs
+        with self._without_penalties():
+            loss = objective(Scores(y_pred, batch.activations))
+            if perturbs_weights:
+                loss = loss_at_worst_weights(self, objective_afresh, perturbs_weights)
+        return loss + penalty
+
+    def _without_penalties(self) -> contextlib.AbstractContextManager[None]:
+        return internals.lent(self, _losses_override=[ops.zeros(())])
+
+    # Metrics
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        clean = self._compile_metrics
+        self._own.twins = None if clean is None else AdversarialMetrics(clean)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if type(self).compile is not AdversarialModel.compile:
+            return super().compile_from_config(config)
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+        return None
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        found = list(super().metrics)
+        if self.base is not None:
+            found += self.base._metrics  # the trackers that its own `compute_loss` updates
+        return found + ([] if self._own.twins is None else [self._own.twins])
+
+    def compute_metrics(
+        self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
+    ) -> dict[str, Tensor]:
+        if self._own.twins is None:
+            return self.get_metrics_result()
+        step = _step.get() or _Step()
+        if step.batch is not None:
+            parts = step.batch.clean, step.batch.attacked
+        elif any(each is attacked for each in keras.tree.flatten(x) for attacked in step.perturbed):
+            parts = None, mixing.ALL
+        else:
+            parts = mixing.ALL, None
+        left_out: set[str] = set()
+        for metrics, part in zip((self._compile_metrics, self._own.twins), parts):
+            if not metrics.built:
+                metrics.build(y, y_pred)
+            if part is None:
+                left_out.update(metrics.result())
+            else:
+                metrics.update_state(*mixing.pick((y, y_pred, sample_weight), part))
+        return {k: v for k, v in self.get_metrics_result().items() if k not in left_out}
+
+    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
+        results = self.get_metrics_result()
+        if isinstance(logs, dict) and set(logs) <= set(results):
+            results = {name: results[name] for name in results if name in logs}
+            return internals.pythonify_logs(results)
+        return logs
+
+    def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
+        """Plain Keras's list, and then the twins in the same order."""
+        twins = {k.removeprefix(PREFIX): v for k, v in logs.items() if k.startswith(PREFIX)}
+        others = {k: v for k, v in logs.items() if not k.startswith(PREFIX)}
+        flatten = super()._flatten_metrics_in_order
+        values = [flatten(each) for each in (others, twins)]
+        values = [v for each in values for v in (each if isinstance(each, list) else [each])]
+        return values[0] if len(values) == 1 else values
+
+    # Entry points, which raise what the steps recorded
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        try:
+            return self._watched(super().fit, args, kwargs)
+        finally:
+            self.ramp.assign([1.0, 0.0])
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("_use_cached_eval_dataset"):  # validation, which `fit` is watching
+            return super().evaluate(*args, **kwargs)
+        return self._watched(super().evaluate, args, kwargs)
+
+    def _watched(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = arguments.bind(method, args, kwargs)
+        callbacks, watch = call.arguments.get("callbacks"), Watch()
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            watch.set_model(self)
+            others = [each for each in callbacks.callbacks if not isinstance(each, Watch)]
+            callbacks.callbacks = [watch, *others]
+        else:
+            call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
+        self.monitor.begin(self)
+        try:
+            return method(*call.args, **call.kwargs)
+        finally:
+            # On JAX, Keras empties the variables before a step, and loses them if tracing raises.
+            for variable, value in vars(self._own).pop("purged", ()):
+                if variable._value is None:
+                    variable._value = value
+
+    def _purge_model_variables(self, **which: bool) -> None:
+        variables = [
+            *self.variables,
+            *self.metrics_variables,
+            *getattr(self.optimizer, "variables", ()),
+        ]
+        self._own.purged = [(each, each._value) for each in variables]
+        super()._purge_model_variables(**which)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().train_on_batch(*args, **kwargs)
+        self.monitor.check(self, STEPS_BEFORE_BLAME)
+        return result
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self.monitor.begin(self)
+        result = super().test_on_batch(*args, **kwargs)
+        self.monitor.check(self)
+        return result
+
+    # Saving
+
+    def get_config(self) -> dict[str, Any]:
+        """The constructor's arguments, a subclass's own among them, with today's settings."""
+        config = arguments.recall(self)
+        takes_all = type(self).__init__ is AdversarialModel.__init__
+        config |= {name: vars(self._own)[name] for name in _SETTINGS if takes_all or name in config}
+        return arguments.to_config(config | ({"name": self.name} if takes_all else {}))
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        with keras.saving.custom_object_scope(custom_objects or {}):
+            return cls(**arguments.from_config(config))
+
+
+def _as_tensor(value: Any) -> Tensor:
+    return value if ops.is_tensor(value) else ops.convert_to_tensor(value)
+
+
+def _check_base(model: AdversarialModel, base: Any) -> None:
+    if base is None:
+        if type(model).call is AdversarialModel.call:
+            raise ValueError("Pass the model to train as `base`, or subclass and write `call`.")
+    elif not isinstance(base, keras.Model):
+        raise TypeError(f"Expected `base` to be a keras.Model. Received: {base!r}")
+    elif isinstance(base, AdversarialModel):
+        raise ValueError(
+            "`base` is adversarial already. Wrap its `.base`, or assign its `.attack`."
+        )
+    elif type(base).train_step is not keras.Model.train_step:
+        raise ValueError(
+            f"{type(base).__name__} has its own `train_step`, which a wrapper would skip. Make it "
+            "a subclass of `AdversarialModel` and call `self.perturb(x, y)` in that step, or move "
+            "the logic to `compute_loss`."
+        )

@@ -1,0 +1,133 @@
+"""Faults that a compiled step cannot raise: XLA drops assertions, so they are counted there."""
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_adv.backend import Tensor, Tree
+from keras_adv.internals import layers_of
+from keras_adv.metrics import PREFIX
+from keras_adv.threat import Threat
+
+STEPS_BEFORE_BLAME = 25  # in mid-epoch, a missing gradient is a fault only after this many steps
+COLLAPSE_GAP = 0.2
+
+
+def step_variable(name: str, values: list[float], aggregation: str) -> keras.Variable:
+    """A variable that each replica keeps for itself, like a metric's."""
+    return keras.Variable(
+        keras.initializers.Constant(np.array(values, "float32")),
+        shape=(len(values),),
+        dtype="float32",
+        trainable=False,
+        autocast=False,
+        aggregation=aggregation,
+        synchronization="on_read",
+        name=name,
+    )
+
+
+class Monitor:
+    def __init__(self) -> None:
+        self.strays = step_variable("out_of_bounds", [0, 0, 0], "sum")  # found, least, most
+        self.gradients = step_variable("attacks_with_gradient", [0, 0], "sum")  # all, with one
+        self.clean_rows = step_variable("clean_rows", [0], "sum")
+        self.variables = [self.strays, self.gradients, self.clean_rows]
+        self._excused = True
+
+    def note_data(self, threat: Threat, x: Tree) -> None:
+        found, least, most = threat.outside(x)
+        first = found & (self.strays[0] == 0)
+        self.strays.assign(ops.where(first, ops.stack([1.0, least, most]), self.strays.value))
+
+    def note_gradient(self, had_gradient: Tensor | None) -> None:
+        if had_gradient is not None:
+            self.gradients.assign_add(ops.stack([1.0, ops.cast(had_gradient, "float32")]))
+
+    def begin(self, model: keras.Model) -> None:
+        for variable in self.variables:
+            variable.assign(ops.zeros(variable.shape))
+        # A head that starts at zero passes no gradient until it has been trained a little.
+        self._excused = _has_blank_kernel(model) if model.built else _starts_blank(model)
+
+    def check(self, model: Any, patience: int = 1) -> None:
+        """Raises for stray data, or if the last `patience` or more attacks had no gradient."""
+        found, least, most = ops.convert_to_numpy(self.strays)
+        if found:
+            self.strays.assign(ops.zeros(3))
+            raise model.attack.threat.bounds_error(least / found, most / found)
+        attacks, with_gradient = ops.convert_to_numpy(self.gradients)
+        if attacks < patience:
+            return
+        self.gradients.assign(ops.zeros(2))
+        # A model gone to NaN shows it in its loss, and is for `TerminateOnNaN` to stop.
+        if not with_gradient and not self._excused and _is_finite(model):
+            raise ValueError(
+                "The attack found no gradient with respect to the input, so it cannot perturb "
+                "anything. The model may round, threshold or cast its input or stop its gradient, "
+                "or training may have made its output constant. Take such a step out of "
+                "the model for training; `keras_adv.evaluate` with `Cascade` can score it as it is."
+            )
+        self._excused = self._excused and _has_blank_kernel(model)
+
+
+def _has_blank_kernel(model: keras.Model) -> bool:
+    kernels = (each for each in model.trainable_weights if each.name not in ("bias", "beta"))
+    return any(not ops.any(each.value != 0) for each in kernels)
+
+
+def _is_finite(model: keras.Model) -> bool:
+    return bool(ops.isfinite(model._loss_tracker.result())) and all(
+        ops.all(ops.isfinite(each.value)) for each in model.trainable_weights
+    )
+
+
+def _starts_blank(model: keras.Model) -> bool:
+    initializers = (getattr(each, "kernel_initializer", None) for each in layers_of(model))
+    return any(isinstance(each, keras.initializers.Zeros) for each in initializers)
+
+
+class Watch(keras.callbacks.Callback):
+    """Raises the monitor's faults, ahead of any callback that might save a bad result."""
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._steps, self._warned = 0, False
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._ramp_before = None
+
+    # Unlike its `_end` twin, this hook leaves Keras free to log from another thread.
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        if self._ramp_before is None:
+            self._ramp_before = float(ops.convert_to_numpy(self.model.ramp)[0])
+        if self._steps in (1, STEPS_BEFORE_BLAME):
+            self.model.monitor.check(self.model, STEPS_BEFORE_BLAME)
+        self._steps += 1
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self.model.monitor.check(self.model)
+
+    on_test_end = on_test_begin
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        model = self.model
+        model.monitor.check(model)
+        twins = [name for name in logs if name.startswith(PREFIX)]
+        if not ops.convert_to_numpy(model.monitor.clean_rows)[0]:  # batches of a single row
+            for name in twins:
+                logs.pop(name.removeprefix(PREFIX), None)
+        for name in twins:
+            trained, validated = logs[name], logs.get(f"val_{name}")
+            comparable = "acc" in name and validated is not None and self._ramp_before == 1
+            if comparable and trained - validated > COLLAPSE_GAP and not self._warned:
+                self._warned = True
+                warnings.warn(
+                    f"val_{name} is {validated:.1%} while {name} is {trained:.1%}: the model has "
+                    "learned to beat the training attack or the training data, and is far less "
+                    "robust than it looks. Use more attack steps, or "
+                    "`keras_adv.callbacks.CollapseGuard`.",
+                    stacklevel=2,
+                )

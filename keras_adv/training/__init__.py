@@ -1,0 +1,1 @@
+"""What `train.py` does: recipes, architectures, run folders."""

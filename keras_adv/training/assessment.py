@@ -1,0 +1,134 @@
+"""Scoring stored models on image data: what `evaluate.py` does."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adv import data as datasets
+from keras_adv.attacks.apgd import APGD
+from keras_adv.attacks.ensembles import AutoAttack, Cascade
+from keras_adv.attacks.fab import FAB
+from keras_adv.attacks.gradient import FGSM, PGD
+from keras_adv.attacks.square import Square
+from keras_adv.evaluation.evaluate import Evaluation, robustness_curve
+from keras_adv.evaluation.report import Report
+from keras_adv.training import feed, recipes, runs
+from keras_adv.verdicts import class_count
+
+ATTACKS: dict[str, Any] = {
+    "cascade": Cascade,
+    "autoattack": AutoAttack,
+    "pgd": PGD,
+    "fgsm": FGSM,
+    "apgd": APGD,
+    "fab": FAB,
+    "square": Square,
+}
+CURVE_EXAMPLES = 256
+CURVE_BUDGETS = (0, 0.25, 0.5, 1, 1.5, 2)  # in epsilons
+
+
+def attack_named(name: str | None, epsilon: float, norm: str, seed: int, **options: Any) -> Any:
+    """With no name, the strongest attack that the norm has. `None` options are left out."""
+    options = {key: value for key, value in options.items() if value is not None}
+    if name is None and str(norm) == "1":
+        name, options = "pgd", {"steps": 100, "restarts": 5, **options}
+    name = name or "cascade"
+    if options and name not in ("pgd", "apgd"):
+        raise ValueError(f"--{next(iter(options))} is for pgd and apgd. Received: --attack {name}")
+    if name == "pgd":
+        options = {"steps": 50, **options}
+    return ATTACKS[name](epsilon, norm=norm, seed=seed, **options)
+
+
+def _batches(model: keras.Model, split: datasets.Split) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    shape = runs.input_shape(model) or ()
+    for x, y in split.batches(64):
+        # A model may take its images flat, or with no channel axis.
+        if 0 < len(shape) < 3 and None not in shape:
+            if math.prod(shape) != x[0].size:
+                raise ValueError(
+                    f"The images have shape {x.shape[1:]}, but the model takes {shape}."
+                )
+            x = x.reshape(-1, *shape)
+        yield x, y
+
+
+def assess(
+    model: keras.Model,
+    split: datasets.Split,
+    attack: Any,
+    name: str,
+    class_names: list[str],
+    batch_size: int | None = None,
+) -> Report:
+    """Streams the images, so that memory stays flat."""
+    evaluation = Evaluation(model, _batches(model, split), None, attack, batch_size)
+    report = evaluation.report(verbose="auto", total=len(split))
+    return dataclasses.replace(report, name=name, class_names=class_names)
+
+
+def curve(
+    model: keras.Model, split: datasets.Split, attack: Any, batch_size: int | None
+) -> dict[float, float]:
+    batches = _batches(model, feed.limited(split, CURVE_EXAMPLES))
+    epsilons = [attack.epsilon * each for each in CURVE_BUDGETS]
+    return robustness_curve(model, batches, attack=attack, epsilons=epsilons, batch_size=batch_size)
+
+
+@dataclasses.dataclass
+class Candidate:
+    """A stored model with its test data and threat model, from its run unless they are given."""
+
+    name: str
+    model: keras.Model
+    test: datasets.Split
+    class_names: list[str]
+    epsilon: float
+    norm: str
+    folder: Path | None
+
+    @classmethod
+    def open(
+        cls,
+        path: str,
+        source: str | None,
+        epsilon: float | None,
+        norm: str | None,
+        input_range: tuple[float, float] | None,
+        limit: int | None,
+    ) -> "Candidate":
+        model, run = runs.open_model(path, input_range)
+        names = None if run is None else run["class_names"]
+        source = source or ("sample" if run is None else run["data"])
+        data = datasets.load(source, class_names=names, image_shape=runs.image_shape(model))
+        if data.test is None and run is not None and run["data"] == data.name:
+            test = feed.divide(data).test  # the rest was trained on
+        else:
+            test = data.test or data.train
+        assert test is not None
+        if run is None:
+            _check_classes(model, data, test)
+        own_norm = "inf" if run is None else str(run["threat"]["norm"])
+        norm = norm or own_norm
+        if epsilon is None and run is not None and norm == own_norm:
+            epsilon = run["threat"]["epsilon"]
+        epsilon = recipes.default_epsilon(data, norm) if epsilon is None else epsilon
+        folder = Path(path) if Path(path).is_dir() else None
+        return cls(path, model, feed.limited(test, limit), data.class_names, epsilon, norm, folder)
+
+
+def _check_classes(model: keras.Model, data: datasets.ImageData, test: datasets.Split) -> None:
+    """A bare model has no class names, so a missing class folder would shift the labels."""
+    classes = class_count(model, next(_batches(model, test))[0], None, 1)
+    are_indices = data.class_names == [str(index) for index in range(len(data.class_names))]
+    if classes != len(data.class_names) and not are_indices:
+        raise ValueError(
+            f"The model has {classes} classes, but {data.name} has {len(data.class_names)}, so "
+            "labels cannot be matched to outputs. Give every class a folder."
+        )

@@ -1,0 +1,66 @@
+"""The callbacks that keep a run's best epoch, and all that it needs to resume."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_adv import internals
+from keras_adv.training import architectures, runs
+from keras_adv.training.recipes import Recipe
+
+
+class StopOnNaN(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if not math.isfinite(logs["loss"] + logs["val_loss"]):
+            kept = f"The checkpoint of epoch {epoch} is kept. " if epoch else ""
+            raise FloatingPointError(
+                f"The loss became NaN or infinite in epoch {epoch + 1}. {kept}"
+                "Try a lower --learning-rate, or --precision float32."
+            )
+
+
+class Keeper(keras.callbacks.Callback):
+    """Only validation picks the best epoch: by robustness, or for a baseline by accuracy."""
+
+    def __init__(self, folder: Path, recipe: Recipe, is_chief: bool) -> None:
+        super().__init__()
+        self.folder, self.recipe, self.is_chief = folder, recipe, is_chief
+        self.facts: dict[str, Any] = {"history": [], "best_epoch": None, "rescue_steps": None}
+        self.arrays: dict[str, list[np.ndarray]] = {}
+        if (folder / runs.CHECKPOINT).exists():
+            self.facts, self.arrays = runs.load_checkpoint(folder)
+
+    @property
+    def epochs_done(self) -> int:
+        return len(self.facts["history"])
+
+    def _state(self, model: keras.Model) -> list[keras.Variable]:
+        seeds = [g.state for layer in internals.layers_of(model) for g in layer._seed_generators]
+        return [*model.weights, *seeds, *model.optimizer.variables]
+
+    def restore(self, model: keras.Model) -> None:
+        if self.arrays:
+            model.optimizer.build(model.trainable_variables)
+            for variable, value in zip(self._state(model), self.arrays["state"], strict=True):
+                variable.assign(value)
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        model, history, best = self.model, self.facts["history"], self.facts["best_epoch"]
+        history.append({"epoch": epoch + 1, **{name: float(each) for name, each in logs.items()}})
+        judged_by = "val_accuracy" if self.recipe.attack == "none" else "val_adv_accuracy"
+        if logs.get("collapsed"):
+            self.facts["rescue_steps"] = model.attack.steps
+        elif best is None or logs[judged_by] >= history[best - 1][judged_by]:
+            self.facts["best_epoch"], self.arrays["best"] = epoch + 1, model.base.get_weights()
+            if self.is_chief:
+                architectures.set_precision(model.base, "float32")
+                runs.save_model(self.folder / runs.MODEL, model.base)
+                architectures.set_precision(model.base, self.recipe.precision)
+        self.arrays["state"] = [np.array(ops.convert_to_numpy(each)) for each in self._state(model)]
+        if self.is_chief:
+            runs.save_checkpoint(self.folder, self.facts, **self.arrays)
+            runs.write_history(self.folder, history)

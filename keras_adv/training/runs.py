@@ -1,0 +1,135 @@
+"""Run folders, and the opening of stored models."""
+
+import csv
+import io
+import json
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adv import files
+from keras_adv.model import AdversarialModel
+
+FORMAT = 1
+RUN, MODEL, CHECKPOINT = "run.json", "model.keras", "checkpoint.npz"
+START = "start.keras"  # the user's own network, kept while the run may need to resume
+
+
+def free_path(path: Path) -> Path:
+    """`path`, or the first of `path-2`, `path-3` and so on that does not exist."""
+    candidate, number = path, 1
+    while candidate.exists():
+        number += 1
+        candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")
+    return candidate
+
+
+def create(folder: Path) -> None:
+    if folder.exists() and not (folder.is_dir() and all(map(files.is_draft, folder.iterdir()))):
+        hint = (
+            f" To go on with that run, pass --resume {folder}." if (folder / RUN).exists() else ""
+        )
+        raise FileExistsError(f"{folder} already exists, and is never overwritten.{hint}")
+    folder.mkdir(parents=True, exist_ok=True)
+
+
+def write(folder: Path, run: dict[str, Any]) -> None:
+    files.write_text(folder / RUN, json.dumps({"format": FORMAT, **run}, indent=2) + "\n")
+
+
+def read(folder: Path) -> dict[str, Any]:
+    path = folder / RUN
+    if not path.is_file():
+        raise FileNotFoundError(f"{folder} is not a run folder: it has no {RUN}.")
+    try:
+        run = json.loads(path.read_bytes())
+        version, _ = run["format"], (run["data"], run["threat"]["epsilon"], run["class_names"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged: {error!r}") from error
+    if version != FORMAT:
+        raise ValueError(f"{path} has format {version}; this keras_adv reads {FORMAT}. Upgrade it.")
+    return run
+
+
+def write_history(folder: Path, history: list[dict[str, float]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(
+        text, list({name: None for row in history for name in row}), lineterminator="\n"
+    )
+    writer.writeheader()
+    writer.writerows(history)
+    files.write_text(folder / "history.csv", text.getvalue())
+
+
+def save_model(path: Path, model: keras.Model) -> None:
+    with files.replacing(path) as draft:
+        model.save(draft)
+
+
+def save_checkpoint(folder: Path, facts: dict[str, Any], **groups: list[np.ndarray]) -> None:
+    """One file holds everything, so that its parts can never be from different epochs."""
+    arrays: dict[str, Any] = {
+        f"{g}/{n}": a for g, each in groups.items() for n, a in enumerate(each)
+    }
+    with files.replacing(folder / CHECKPOINT) as draft:
+        np.savez(draft, facts=json.dumps(facts), **arrays)
+
+
+def load_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, list[np.ndarray]]]:
+    groups: dict[str, list[np.ndarray]] = {}
+    try:
+        with np.load(folder / CHECKPOINT, allow_pickle=False) as stored:
+            for name in stored.files:
+                groups.setdefault(name.split("/")[0], []).append(stored[name])
+        return json.loads(str(groups.pop("facts")[0])), groups
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise ValueError(f"{folder / CHECKPOINT} is damaged: {error}") from error
+
+
+def open_model(
+    path: str | Path, input_range: tuple[float, float] | None = None
+) -> tuple[keras.Model, dict[str, Any] | None]:
+    """The model of a run folder or a `.keras` file, taking pixels in [0, 1], and its run."""
+    path, run = Path(path).expanduser(), None
+    if path.is_dir() or (path.name == MODEL and path.with_name(RUN).is_file()):
+        folder = path if path.is_dir() else path.parent
+        run, path = read(folder), folder / MODEL
+        if not path.exists():
+            raise FileNotFoundError(f"{folder} has no model yet. Finish it with --resume {folder}.")
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no model file or run folder {path}.")
+    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
+        raise ValueError(f"{path} is not a .keras model file.")
+    try:
+        model = keras.saving.load_model(path, compile=False)
+    except Exception as error:  # Keras raises all kinds, some with a whole config in the message
+        raise ValueError(f"Cannot load {path}: {str(error).splitlines()[0][:300]}") from error
+    model = model.plain if isinstance(model, AdversarialModel) else model
+    if input_range is None or tuple(input_range) == (0, 1):
+        return model, run
+    low, high = input_range
+    if run is not None or not low < high:
+        raise ValueError(
+            "--input-range needs LOW below HIGH, and a model that is not a run's: those take "
+            f"pixels in [0, 1]. Received: {low:g} {high:g} for {path}"
+        )
+    inputs = [] if (shape := input_shape(model)) is None else [keras.Input(shape)]
+    return keras.Sequential([*inputs, keras.layers.Rescaling(high - low, low), model]), None
+
+
+def input_shape(model: keras.Model) -> tuple[Any, ...] | None:
+    """The shape of one example, if the model states one."""
+    inputs = getattr(model, "inputs", None)
+    if inputs and len(inputs) > 1:
+        raise ValueError(f"Expected a model with one input, the image. Received: {len(inputs)}")
+    return tuple(inputs[0].shape[1:]) if inputs else None
+
+
+def image_shape(model: keras.Model) -> Any:
+    """The shape that image files should be given for this model, if it fixes one."""
+    shape = input_shape(model) or ()
+    shape = (*shape, 1) if len(shape) == 2 else shape
+    return shape if len(shape) == 3 and None not in shape else None
