@@ -94,6 +94,18 @@ def compiled(
     return call
 
 
+def fused(function: Callable[..., Tree]) -> Callable[..., Tree]:
+    """Has XLA compile one part of a TensorFlow graph on a CPU, and merge its small operations."""
+    if NAME == "tensorflow" and is_traced() and on_cpu() and not under_xla():
+        return tf.function(functools.partial(function), jit_compile=True, autograph=False)
+    return function
+
+
+def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+    """In the form that TensorFlow merges into the convolution before it."""
+    return tf.nn.bias_add(x, bias) if NAME == "tensorflow" else x + bias
+
+
 def with_state(step: Callable[..., Any], model: keras.Model) -> Callable[..., Any]:
     """Lets a JAX step read and assign the model's variables, as the other backends' steps do."""
     if NAME != "jax":
@@ -130,18 +142,20 @@ def under_xla() -> bool:
     return NAME == "jax"
 
 
-def loops_are_slow() -> bool:
+def loops_slow_convolutions() -> bool:
     """XLA on a CPU runs convolutions several times slower inside a loop than outside."""
     return under_xla() and on_cpu()
 
 
-def repeat(count: int | Tensor, body: Callable[[Tensor, Tree], Tree], state: Tree) -> Tree:
-    """Runs `state = body(index, state)` `count` times, unrolled where that is faster."""
-    unroll = isinstance(count, int) and (
-        count <= 1 or (loops_are_slow() and count <= MOST_UNROLLED_STEPS)
-    )
+def repeat(
+    count: int | Tensor, body: Callable[[Tensor, Tree], Tree], state: Tree, unroll: bool = False
+) -> Tree:
+    """Runs `state = body(index, state)` `count` times. A long loop is never unrolled."""
+    unroll = isinstance(count, int) and count <= (MOST_UNROLLED_STEPS if unroll else 1)
     if NAME == "jax" and is_traced():
-        return jax.lax.fori_loop(0, count, body, state, unroll=unroll or None)
+        if not unroll:
+            return jax.lax.fori_loop(0, count, body, state)
+        body = jax.jit(body) if count > 1 else body  # traced once, however often it runs
     if NAME == "tensorflow" and is_traced() and not unroll:
         shapes = tf.nest.map_structure(lambda each: each.shape, state)
 

@@ -4,6 +4,7 @@ import math
 import random
 import weakref
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import keras
@@ -111,6 +112,17 @@ def map_batches(function: Callable[..., Tree], data: Tree, size: int, bar: Any =
         results.append(function(*batch))
         advance(bar, min(size, length(data) - size * (len(results) - 1)))
     return merge(results, length(data))
+
+
+def side_by_side(function: Callable[..., Value], *batches: Any) -> list[Value]:
+    """Maps over batches. On a CPU, two at once fill the gaps that small kernels leave."""
+    if not backend.on_cpu() or backend.NAME == "torch" or len(batches[0]) < 2:
+        return list(map(function, *batches))
+    pool = ThreadPoolExecutor(2)
+    try:
+        return list(pool.map(function, *batches))
+    finally:
+        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for them all
 
 
 def supports_xla(model: Any) -> bool:

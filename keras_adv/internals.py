@@ -16,6 +16,8 @@ from keras.src.backend.common.keras_tensor import KerasTensor
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.layers.layer import CallContext
+from keras.src.models.functional import Functional
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.utils.python_utils import pythonify_logs
@@ -40,6 +42,15 @@ _NN = getattr(_backend, "ops", _backend).nn
 def layers_of(model: Any) -> list[keras.Layer]:
     """A model and all the layers in it; nothing for a plain function."""
     return model._flatten_layers() if isinstance(model, keras.Layer) else []
+
+
+def graph_of(model: Any) -> keras.Model | None:
+    """The graph of layers that a Functional or Sequential model runs, and nothing besides."""
+    if not isinstance(model, keras.Model) or "call" in vars(model):
+        return None
+    if model.__class__.call is keras.Sequential.call:
+        return model._functional
+    return model if model.__class__.call is Functional.call else None
 
 
 def seed_states(model: Any) -> list[keras.Variable]:
@@ -68,6 +79,15 @@ def scratch_scope(
             yield scope
     finally:
         global_state.set_global_attribute("current_call_ctx", call_context)
+
+
+@contextlib.contextmanager
+def inference() -> Iterator[None]:
+    """Inside a scratch scope, layers run as if a model had been called with `training=False`."""
+    context = CallContext(entry_layer=None)
+    context.set_value("training", False)
+    global_state.set_global_attribute("current_call_ctx", context)
+    yield
 
 
 @contextlib.contextmanager

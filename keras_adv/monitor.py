@@ -36,7 +36,7 @@ class Monitor:
         self.gradients = step_variable("attacks_with_gradient", [0, 0], "sum")  # all, with one
         self.clean_rows = step_variable("clean_rows", [0], "sum")
         self.variables = [self.strays, self.gradients, self.clean_rows]
-        self._excused = True
+        self._excused, self._had_gradient = True, False
 
     def note_data(self, threat: Threat, x: Tree) -> None:
         found, least, most = threat.outside(x)
@@ -50,6 +50,7 @@ class Monitor:
     def begin(self, model: keras.Model) -> None:
         for variable in self.variables:
             variable.assign(ops.zeros(variable.shape))
+        self._had_gradient = False
         # A head that starts at zero passes no gradient until it has been trained a little.
         self._excused = _has_blank_kernel(model) if model.built else _starts_blank(model)
 
@@ -63,13 +64,22 @@ class Monitor:
         if attacks < patience:
             return
         self.gradients.assign(ops.zeros(2))
+        self._had_gradient |= bool(with_gradient)
         # A model gone to NaN shows it in its loss, and is for `TerminateOnNaN` to stop.
         if not with_gradient and not self._excused and _is_finite(model):
-            raise ValueError(
-                "The attack found no gradient with respect to the input, so it cannot perturb "
-                "anything. The model may round, threshold or cast its input or stop its gradient, "
-                "or training may have made its output constant. Take such a step out of "
-                "the model for training; `keras_adv.evaluate` with `Cascade` can score it as it is."
+            if not self._had_gradient:
+                raise ValueError(
+                    "The attack found no gradient with respect to the input, so it cannot perturb "
+                    "anything. The model may round, threshold or cast its input, stop its "
+                    "gradient, or be constant. Take such a step out of the model for training; "
+                    "`keras_adv.evaluate` with `Cascade` can score the model as it is."
+                )
+            # Not an error, which would keep `CollapseGuard` from undoing it.
+            warnings.warn(
+                "The attack no longer finds any gradient: training has made the model constant, "
+                "and its adversarial figures mean nothing. Lower the learning rate or epsilon, or "
+                "use `EpsilonRamp` and `CollapseGuard`.",
+                stacklevel=2,
             )
         self._excused = self._excused and _has_blank_kernel(model)
 

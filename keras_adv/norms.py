@@ -105,8 +105,7 @@ class L1(Norm):
             return [ops.where(enough, ends[0], middle), ops.where(enough, middle, ends[1])]
 
         most = rows.largest(size, keepdims=True)
-        # A tensor count keeps the loop rolled up; 24 halvings exhaust float32.
-        threshold = backend.repeat(ops.convert_to_tensor(24), halve, [0 * most, most])[1]
+        threshold = backend.repeat(24, halve, [0 * most, most])[1]  # enough to exhaust float32
         threshold = ops.where(fits(0.0), 0.0, threshold)
         return ops.sign(offset) * ops.clip(size - threshold, 0.0, room)
 

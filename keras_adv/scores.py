@@ -12,6 +12,7 @@ from keras import ops
 
 from keras_adv import backend, internals, rows
 from keras_adv.backend import Tensor, Tree
+from keras_adv.shortcuts import graph
 
 SMALLEST_PROBABILITY = 1e-37
 
@@ -133,11 +134,18 @@ class Victim:
     ) -> None:
         self.model, self.loss, self.training = model, loss, training
         self.draws, self.keep_worst, self.key = draws, keep_worst, key
+        self._shortcut: Callable[[Tree], Tree] | None = None
         self.had_gradient: Tensor | None = None  # left here by the attacks that take gradients
 
     @classmethod
     def of(cls, model: Any) -> "Victim":
         return model if isinstance(model, cls) else cls(model)
+
+    def for_loop(self, precision: str | None) -> "Victim":
+        """The same model, made ready to run many times while its weights stand still."""
+        ready = copy.copy(self)
+        ready._shortcut = None if self.training else graph.rewrite(self.model, precision)
+        return ready
 
     def __call__(self, x: Tree, training: bool = False) -> Tree:
         return self.run(x)
@@ -149,6 +157,9 @@ class Victim:
             for index, state in enumerate([] if key is None else internals.seed_states(self.model))
         ]
         with internals.scratch_scope(seeds):
+            if self._shortcut is not None:
+                with internals.inference():
+                    return self._shortcut(x)
             if isinstance(self.model, keras.Layer):
                 return self.model(x, training=self.training)
             return self.model(x)

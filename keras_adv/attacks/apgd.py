@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_adv import arguments, losses, rows
 from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import OnLogits, Problem, State
+from keras_adv.attacks.problem import OnLogits, Problem, State, Trial
 from keras_adv.backend import Tensor, Tree
 
 MOMENTUM = 0.75
@@ -73,9 +73,10 @@ class APGD(IterativeAttack):
         )
         return state | {"rival": problem.rival(rank)} if self.targets else state
 
-    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
-        trial = problem.attempt_with_gradient(state["point"], key, self._loss(state))
-        state = problem.note_gradient(problem.record(state, trial), trial)
+    def move(
+        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
+    ) -> State:
+        state = problem.record(state, trial)
         here = {"point": trial.point, "gradient": trial.gradient, "loss": trial.loss}
         peak = rows.where(trial.loss > state["peak"]["loss"], here, state["peak"])
         rises = state["rises"] + ops.cast(
@@ -110,10 +111,7 @@ class APGD(IterativeAttack):
             "just_halved": ops.where(at_checkpoint, halve, state["just_halved"]),
         }
 
-    def finish(self, problem: Problem, state: State, key: Tensor) -> State:
-        return problem.record(state, problem.attempt(state["point"], key, self._loss(state)))
-
-    def _loss(self, state: State) -> OnLogits | None:
+    def aim(self, state: State) -> OnLogits | None:
         if not self.targets:
             return None
         toward = losses.lead if self.loss == "margin" else losses.targeted_dlr

@@ -42,6 +42,8 @@ class Attack(keras.layers.Layer):
         outputs: `"logits"` or `"probabilities"`; worked out by default.
         seed: The same seed gives the same result on one backend.
         model: Binds the attack to a model, for use as a layer.
+        precision: `"bfloat16"` runs the stock layers of a Functional or Sequential model in that
+            type during the attack, which is faster on hardware that has it.
     """
 
     norms: tuple[str | int, ...] = ("inf", 2, 1)
@@ -66,6 +68,7 @@ class Attack(keras.layers.Layer):
         outputs: str | None = None,
         seed: int | None = None,
         model: keras.Layer | None = None,
+        precision: str | None = None,
         **kwargs: Any,
     ) -> None:
         # A mixed policy would round small perturbations away.
@@ -80,9 +83,13 @@ class Attack(keras.layers.Layer):
             raise ValueError(
                 f'Expected `outputs` to be "logits", "probabilities" or None. Received: {outputs!r}'
             )
+        if precision not in (None, "bfloat16"):
+            raise ValueError(
+                f'Expected `precision` to be "bfloat16" or None. Received: {precision!r}'
+            )
         losses.check(loss)
         self.targeted, self.loss, self.outputs, self.seed = targeted, loss, outputs, seed
-        self.model = model
+        self.model, self.precision = model, precision
         self.seed_generator = keras.random.SeedGenerator(seed)
         self.supports_masking = True
         self.built = model is None or model.built

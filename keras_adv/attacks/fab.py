@@ -8,9 +8,10 @@ from keras import ops
 
 from keras_adv import arguments, backend, losses, rows
 from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import Problem, State
+from keras_adv.attacks.problem import OnLogits, Problem, State, Trial
 from keras_adv.backend import Tensor
 from keras_adv.norms import TINY
+from keras_adv.threat import Ball, Point
 
 MOST_BIAS = 0.1  # alpha_max: the pull toward the clean input
 OVERSHOOT = 1.05  # eta
@@ -35,6 +36,17 @@ def to_boundary(slope: Tensor, gap: Tensor, down: Tensor, up: Tensor, is_box: bo
         speed = rows.total(ops.where(free, gain, 0.0), keepdims=True)
         t = ops.maximum(t, left / ops.maximum(speed, 1e-12))
     return sign * ops.minimum(t * rate, room)
+
+
+def _joined(parts: Point) -> Tensor:
+    flat = [rows.flatten(each) for each in parts]
+    return flat[0] if len(flat) == 1 else ops.concatenate(flat, axis=1)
+
+
+def _in_epsilons(balls: list[Ball], point: Point) -> Tensor:
+    """All inputs side by side, in epsilons from the clean input, so that the budget is 1."""
+    scaled = [(x - b.center) / ops.maximum(b.epsilon, TINY) for b, x in zip(balls, point)]
+    return ops.clip(_joined(scaled), -1e6, 1e6)
 
 
 @keras.saving.register_keras_serializable("keras_adv")
@@ -66,24 +78,25 @@ class FAB(IterativeAttack):
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         return problem.begin(problem.region.center, rival=problem.rival(rank))
 
+    def aim(self, state: State) -> OnLogits:
+        return functools.partial(losses.lead, rival=state["rival"])
+
     def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
+        state = super().step(problem, state, index, key)
+        found = problem.attempt(state["point"], backend.fold(key, 1))
+        return problem.fused(lambda: self._step_back(problem, state, found))
+
+    def move(
+        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
+    ) -> State:
         balls = problem.region.balls
-        lead = functools.partial(losses.lead, rival=state["rival"])
-        trial = problem.attempt_with_gradient(state["point"], key, lead)
         assert trial.gradient is not None
-
-        # All inputs side by side, in epsilons from the clean input, so that the budget is 1.
-        def joined(parts: list[Tensor]) -> Tensor:
-            flat = [rows.flatten(each) for each in parts]
-            return flat[0] if len(flat) == 1 else ops.concatenate(flat, axis=1)
-
-        def in_epsilons(point: list[Tensor]) -> Tensor:
-            scaled = [(x - b.center) / ops.maximum(b.epsilon, TINY) for b, x in zip(balls, point)]
-            return ops.clip(joined(scaled), -1e6, 1e6)
-
-        here = in_epsilons(trial.point)
-        low, high = in_epsilons([b.floor for b in balls]), in_epsilons([b.ceiling for b in balls])
-        slope = joined([g * b.epsilon * b.mask for b, g in zip(balls, trial.gradient)])
+        here = _in_epsilons(balls, trial.point)
+        low, high = (
+            _in_epsilons(balls, [b.floor for b in balls]),
+            _in_epsilons(balls, [b.ceiling for b in balls]),
+        )
+        slope = _joined([g * b.epsilon * b.mask for b, g in zip(balls, trial.gradient)])
         scale = ops.maximum(rows.largest(ops.abs(slope), keepdims=True), TINY)
         slope, gap = slope / scale, ops.clip(-trial.loss[:, None] / scale, -1e12, 1e12)
         norm, is_box = balls[0].norm, balls[0].is_box
@@ -100,8 +113,12 @@ class FAB(IterativeAttack):
             offset = ops.reshape(moved[:, first:last], ops.shape(ball.center)) * ball.epsilon
             point.append(ops.clip(ball.center + offset, ball.floor, ball.ceiling))
             first = last
-        found = problem.attempt(point, backend.fold(key, 1))
-        distance = norm.length(in_epsilons(point))[:, 0]
+        return state | {"point": point}
+
+    def _step_back(self, problem: Problem, state: State, found: Trial) -> State:
+        """Keeps a misclassified point if it is within budget, and returns toward the input."""
+        balls, point = problem.region.balls, found.point
+        distance = balls[0].norm.length(_in_epsilons(balls, point))[:, 0]
         counts = found.fooled & (distance <= 1)
         found_within = found._replace(
             point=rows.where(counts, point, problem.region.center),
@@ -109,7 +126,7 @@ class FAB(IterativeAttack):
             fooled=counts,
         )
         nearer = [b.center + STEP_BACK * (x - b.center) for b, x in zip(balls, point)]
-        state = problem.note_gradient(problem.record(state, found_within), trial)
+        state = problem.record(state, found_within)
         return state | {"point": rows.where(found.fooled, nearer, point)}
 
     def finish(self, problem: Problem, state: State, key: Tensor) -> State:

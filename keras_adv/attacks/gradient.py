@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_adv import arguments, backend, losses
 from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import Problem, State
+from keras_adv.attacks.problem import Problem, State, Trial
 from keras_adv.backend import Tensor, Tree
 from keras_adv.threat import Ball, check_size, for_each_input
 
@@ -75,8 +75,9 @@ class PGD(IterativeAttack):
         region = problem.region
         return problem.begin(region.random(key) if self.random_start else region.center)
 
-    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
-        trial = problem.attempt_with_gradient(state["point"], key)
+    def move(
+        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
+    ) -> State:
         assert trial.gradient is not None
         parts = zip(problem.region.balls, trial.point, trial.gradient, problem.settings["sizes"])
         point = [
@@ -85,7 +86,7 @@ class PGD(IterativeAttack):
         ]
         # The start counts only if it fools the model: a single step is always taken.
         trial = trial._replace(loss=ops.where(index > 0, trial.loss, -losses.FAR))
-        return problem.note_gradient(problem.record(state, trial), trial) | {"point": point}
+        return problem.record(state, trial) | {"point": point}
 
     def _confine(self, ball: Ball, point: Tensor) -> Tensor:
         return ball.project(point)

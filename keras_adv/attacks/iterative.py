@@ -7,15 +7,16 @@ from keras import ops
 
 from keras_adv import backend, batches, rows
 from keras_adv.attacks.base import Attack
-from keras_adv.attacks.problem import Problem, State, Trial
+from keras_adv.attacks.problem import OnLogits, Problem, State, Trial
 from keras_adv.attacks.search import Search
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim
+from keras_adv.shortcuts import graph
 from keras_adv.threat import Point
 
 
 class IterativeAttack(Attack):
-    """A subclass writes `start` and `step`; restarts, batching and compiling are done here."""
+    """A subclass writes `start` and `move`; restarts, batching and compiling are done here."""
 
     steps: int
     restarts = 1
@@ -33,12 +34,24 @@ class IterativeAttack(Attack):
         """`rank` picks each example's wrong class to aim at, if the attack has `targets`."""
         raise NotImplementedError
 
-    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
+    def aim(self, state: State) -> OnLogits | None:
+        """A loss on logits to take the place of the problem's own."""
+        return None
+
+    def move(
+        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
+    ) -> State:
+        """The next state, given how the model fared at `state["point"]`."""
         raise NotImplementedError
+
+    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
+        attempt = problem.attempt_with_gradient if self.uses_gradients else problem.attempt
+        trial = attempt(state["point"], key, self.aim(state))
+        return problem.fused(lambda: self.move(problem, *problem.digest(state, trial), index, key))
 
     def finish(self, problem: Problem, state: State, key: Tensor) -> State:
         """Tries the point that the last step led to."""
-        return problem.record(state, problem.attempt(state["point"], key))
+        return problem.record(state, problem.attempt(state["point"], key, self.aim(state)))
 
     def advance(
         self, problem: Problem, state: State, first: Tensor, count: Tensor, key: Tensor
@@ -46,7 +59,9 @@ class IterativeAttack(Attack):
         def body(index: Tensor, state: State) -> State:
             return self.step(problem, state, first + index, backend.fold(key, first + index))
 
-        return backend.repeat(count, body, state)
+        if graph.suits_xla(problem.victim.model):
+            return problem.fused(lambda: backend.repeat(count, body, state))
+        return backend.repeat(count, body, state, unroll=backend.loops_slow_convolutions())
 
     def perturb(self, m: Any, x: Tree, y: Tree = None) -> Tree:
         x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
@@ -58,10 +73,13 @@ class IterativeAttack(Attack):
         keep_worst = victim.keep_worst or self.restarts > 1 or not self.last_iterate_will_do
         problem = Problem(self, victim, self.threat.around(x), y, self.settings(x), keep_worst)
         key = backend.next_key(self.seed_generator) if victim.key is None else victim.key
-        point = self._solve(problem, key)
+        record = self._solve(problem, key)
+        if self.uses_gradients:
+            victim.had_gradient = ops.any(record["had_gradient"])
+        point = record["worst" if keep_worst else "point"]
         return problem.region.inputs([ops.stop_gradient(each) for each in point])
 
-    def _solve(self, problem: Problem, key: Tensor) -> Point:
+    def _solve(self, problem: Problem, key: Tensor) -> State:
         ranks = 1
         if self.targets:
             logits, _ = problem.classes(problem.scores(problem.region.center))
@@ -81,13 +99,7 @@ class IterativeAttack(Attack):
             had_gradient = ops.logical_or(record["had_gradient"], state["had_gradient"])
             return record | {"point": state["point"], "had_gradient": had_gradient}
 
-        runs = ranks * self.restarts
-        # A tensor count keeps restarts from multiplying the unrolled steps.
-        runs = runs if runs == 1 else ops.convert_to_tensor(runs)
-        record = backend.repeat(runs, run, problem.begin(problem.region.center))
-        if self.uses_gradients:
-            problem.victim.had_gradient = ops.any(record["had_gradient"])
-        return record["worst" if problem.keep_worst else "point"]
+        return backend.repeat(ranks * self.restarts, run, problem.begin(problem.region.center))
 
     @property
     def runs_in_pieces(self) -> bool:  # type: ignore[override]

@@ -8,7 +8,7 @@ from keras import ops
 
 from keras_adv import arguments, internals, rows
 from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import Problem, State
+from keras_adv.attacks.problem import Problem, State, Trial
 from keras_adv.backend import Tensor
 
 
@@ -95,8 +95,9 @@ class OptimizedNoise(IterativeAttack):
         center = problem.region.center
         return problem.begin(center, slots=[self._update.first_slots(each) for each in center])
 
-    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
-        trial = problem.attempt_with_gradient(state["point"], key)
+    def move(
+        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
+    ) -> State:
         assert trial.gradient is not None
         point, slots = [], []
         for ball, x, gradient, old in zip(
@@ -111,5 +112,5 @@ class OptimizedNoise(IterativeAttack):
                 )
             point.append(ball.project(ball.center + moved))
             slots.append(new)
-        state = problem.note_gradient(problem.record(state, trial), trial)
+        state = problem.record(state, trial)
         return state | {"point": point, "slots": slots}

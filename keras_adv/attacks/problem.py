@@ -1,5 +1,6 @@
 """One batch under attack, and the record of the worst point that has been tried on it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ class Trial(NamedTuple):
     loss: Tensor
     fooled: Tensor
     gradient: Point | None = None
-    had_nan: Tensor | None = None
 
 
 class Problem:
@@ -38,7 +38,8 @@ class Problem:
         settings: dict[str, Any],
         keep_worst: bool,
     ) -> None:
-        self.victim, self.region, self.keep_worst = victim, region, keep_worst
+        self.victim = victim.for_loop(attack.precision)
+        self.region, self.keep_worst = region, keep_worst
         self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
         self.targeted, self.outputs = attack.targeted, attack.outputs
         self.y = predicted_labels(self.scores(region.center)) if y is None else y
@@ -80,10 +81,7 @@ class Problem:
             return value * self._loss_scale(value), (value, fooled)
 
         _, (value, fooled), gradient = backend.gradient(objective, point)
-        had_nan = ops.isnan(sum(rows.total(each) for each in gradient))
-        # A NaN says nothing of the way to go; an overflow still has a sign.
-        gradient = [ops.where(g == g, ops.clip(g, -1e30, 1e30), 0.0) for g in gradient]
-        return Trial(point, value, fooled, gradient, had_nan)
+        return Trial(point, value, fooled, gradient)
 
     def _loss_scale(self, value: Tensor) -> Tensor:
         """Float16 would flush a small loss's gradient to zero; its length does not matter."""
@@ -118,8 +116,20 @@ class Problem:
         new = {"worst": trial.point, "loss": trial.loss, "fooled": trial.fooled}
         return state | rows.where(worse, new, {name: state[name] for name in new})
 
-    def note_gradient(self, state: State, trial: Trial) -> State:
-        assert trial.gradient is not None
-        size = sum(rows.largest(ops.abs(each)) for each in trial.gradient)
-        seen = {"had_gradient": size > 0, "had_nan": trial.had_nan}
-        return state | {name: state[name] | seen[name] for name in seen if name in state}
+    def digest(self, state: State, trial: Trial) -> tuple[State, Trial]:
+        """Notes what was wrong with the trial's gradient, and makes it finite."""
+        if trial.gradient is None:
+            return state, trial
+        # A NaN says nothing of the way to go; an overflow still has a sign.
+        gradient = [ops.where(g == g, ops.clip(g, -1e30, 1e30), 0.0) for g in trial.gradient]
+        seen = {"had_gradient": sum(rows.total(ops.abs(each)) for each in gradient) > 0}
+        if self.keep_worst:
+            seen["had_nan"] = ops.isnan(sum(rows.total(each) for each in trial.gradient))
+        state = state | {name: state[name] | seen[name] for name in seen}
+        return state, trial._replace(gradient=gradient)
+
+    def fused(self, work: Callable[[], Tree]) -> Tree:
+        """`work()`, compiled apart where inputs are of one shape, and large enough to repay it."""
+        shapes = [tuple(each.shape)[1:] for each in self.region.center]
+        is_large = all(None not in each for each in shapes) and sum(map(math.prod, shapes)) >= 256
+        return backend.fused(work)() if is_large else work()

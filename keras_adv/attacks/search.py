@@ -1,5 +1,6 @@
 """Runs an iterative attack on NumPy data, in compiled pieces and batches of one shape."""
 
+import functools
 import warnings
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from keras_adv import backend, batches
 from keras_adv.attacks.problem import Problem, State
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim
+from keras_adv.shortcuts import graph
 from keras_adv.threat import Region
 from keras_adv.verdicts import class_count, own_labels
 
@@ -46,7 +48,7 @@ class Pieces:
             state = attack.finish(problem(batch, numbers), state, backend.fold(key, -2))
             return {name: state[name] for name in _KEPT}
 
-        self.single_steps = backend.loops_are_slow()
+        self.single_steps = backend.loops_slow_convolutions() and not graph.suits_xla(model)
         self.start, self.advance, self.finish = (
             batches.compiled_for(model, each) for each in (start, advance, finish)
         )
@@ -67,7 +69,7 @@ class Search:
         self.attack, self.model, self.batch_size = attack, model, batch_size
         self.stop_early = stop_early
         self.random = random or batches.random_stream(attack.seed)
-        options = ("norm", "targeted", "loss", "outputs", *attack.traced_options)
+        options = ("norm", "targeted", "loss", "outputs", "precision", *attack.traced_options)
         signature = (type(attack), draws, *(getattr(attack, name) for name in options))
         if not type(attack).__module__.startswith("keras_adv."):
             signature += (attack,)  # a user's subclass may trace attributes unknown here
@@ -115,7 +117,10 @@ class Search:
         while done < attack.steps and len(alive):
             # Most examples fall early, so look often at first.
             count = min(attack.steps - done, max(5, done // 2) if self.stop_early else 50, 250)
-            states = [self._advance(*each, numbers, done, count) for each in zip(data, states)]
+            advance = functools.partial(self._advance, numbers, done, count)
+            states = batches.side_by_side(
+                advance, data, states, self.random.integers(2**31, size=len(data))
+            )
             done += count
             batches.advance(bar, worth * len(alive) * count / attack.steps)
             if not self.stop_early or done == attack.steps:
@@ -145,8 +150,9 @@ class Search:
                 stacklevel=4,
             )
 
-    def _advance(self, batch: Tree, state: State, numbers: Tree, first: int, count: int) -> State:
-        key = self.random.integers(2**31)
+    def _advance(
+        self, numbers: Tree, first: int, count: int, batch: Tree, state: State, key: int
+    ) -> State:
         for index in range(first, first + count) if self.pieces.single_steps else [first]:
             span = np.array([index, count, key], "int32")
             state = self.pieces.advance(batch, numbers, state, ops.convert_to_tensor(span))

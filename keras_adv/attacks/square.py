@@ -9,7 +9,7 @@ from keras import ops
 
 from keras_adv import arguments, backend, rows
 from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import Problem, State
+from keras_adv.attacks.problem import Problem, State, Trial
 from keras_adv.backend import Tensor
 from keras_adv.norms import TINY
 from keras_adv.threat import Ball
@@ -125,8 +125,10 @@ class Square(IterativeAttack):
             point.append(draw(Canvas(ball), backend.fold(key, index)))
         return problem.begin(point)
 
-    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
-        state = problem.record(state, problem.attempt(state["point"], key))
+    def move(
+        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
+    ) -> State:
+        state = problem.record(state, trial)
         halvings = ops.sum(ops.cast(index > ops.convert_to_tensor(HALVINGS), "float32"))
         share = self.first_share / 2**halvings
         point = []

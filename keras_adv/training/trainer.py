@@ -1,6 +1,7 @@
 """A run from its recipe to its final figure."""
 
 import dataclasses
+import math
 from pathlib import Path
 from typing import Any
 
@@ -115,8 +116,10 @@ class Training:
         return architectures.build(self.recipe.model, shape, classes)
 
     def _feed(self, split: datasets.Split, **options: Any) -> feed.Feed:
-        replicas = self.cluster.replicas
-        size = min(self.recipe.batch_size, len(split)) // replicas * replicas
+        replicas, size = self.cluster.replicas, min(self.recipe.batch_size, len(split))
+        if not options:  # validation: equal batches that leave next to nothing over
+            size = len(split) // math.ceil(len(split) / size)
+        size = max(size // replicas, 1) * replicas
         return feed.Feed(split, size, share=self.cluster.share, **options)
 
     def fit(self, verbose: int) -> keras.Model:
