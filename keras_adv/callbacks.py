@@ -21,7 +21,7 @@ from keras_adv.verdicts import own_labels
 
 
 def _plain(model: keras.Model) -> keras.Model:
-    return model.plain if isinstance(model, AdversarialModel) else model
+    return model.plain() if isinstance(model, AdversarialModel) else model
 
 
 def _adversarial(callback: keras.callbacks.Callback) -> AdversarialModel:
@@ -130,7 +130,7 @@ class CollapseGuard(keras.callbacks.Callback):
         return {id(each): np.array(ops.convert_to_numpy(each)) for each in variables}
 
     def _restore(self, model: AdversarialModel) -> None:
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        optimizer: Any = getattr(model.optimizer, "inner_optimizer", model.optimizer)
         # The step count and the rate go on, so that a schedule still ends where the run does.
         running = {id(optimizer._iterations), id(optimizer._learning_rate)}
         for variable in [*model.weights, *model.optimizer.variables]:
@@ -196,7 +196,8 @@ class ExampleGrid(keras.callbacks.Callback):
         titles = [
             [str(names.get(n, n)) for n in each.astype(int).ravel().tolist()] for each in labels
         ]
-        figure = plots.comparison(*plots.as_pictures(np.array(images)), list(zip(*titles)))
+        clean, attacked = plots.as_pictures(np.array(images))
+        figure = plots.comparison(clean, attacked, list(zip(*titles)))
         self.folder.mkdir(parents=True, exist_ok=True)
         with files.replacing(self.folder / f"epoch_{epoch + 1:03}.png") as draft:
             figure.savefig(draft)

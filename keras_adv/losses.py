@@ -107,10 +107,12 @@ class HeadLoss:
         """
         heads = self.heads(y, scores.outputs)
         broken = ops.logical_not(ops.all(ops.stack([finite(h.output) for h in heads]), axis=0))
-        classified = [each for head in heads if (each := _classified(head, scores))]
-        differs = [
-            ops.argmax(z, -1) != ops.argmax(t, -1) for z, t in classified if len(z.shape) == 2
-        ]
+        differs = []
+        for head in heads:
+            logits, targets = _classified(head, scores) or (None, None)
+            if logits is not None and len(logits.shape) == 2:
+                has_one_label = ops.abs(ops.sum(targets, -1) - 1) < 0.01
+                differs.append(has_one_label & (ops.argmax(logits, -1) != ops.argmax(targets, -1)))
         if targeted and not differs:
             return ops.zeros_like(broken)
         wrong = functools.reduce(ops.logical_or, differs, broken)
@@ -196,10 +198,26 @@ def _classified(head: Head, scores: Scores) -> tuple[Tensor, Tensor] | None:
     return classes_last(logits, binary), targets
 
 
+def _may_be_multi_label(head: Head, scores: Scores) -> bool:
+    shape = tuple(head.output.shape)[1:]
+    is_bare = _unwrap(head.loss)[0] in ON_LOGITS.values() and scores.kind(head.output) is None
+    return is_bare and tuple(head.y.shape)[1:] == shape and shape[-1:] not in ((), (1,))
+
+
+def _binary(y: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    return classes_last(logits, binary=True), class_targets(y, logits, binary=True)
+
+
 def _loss_of(head: Head, scores: Scores) -> Tensor:
     function, options = _unwrap(head.loss)
     if classified := _classified(head, scores):
-        values = (crossentropy if function in _CROSSENTROPIES else function)(*classified)
+        function = crossentropy if function in _CROSSENTROPIES else function
+        values = function(*classified)
+        if _may_be_multi_label(head, scores):
+            # Bare logits do not say whether their classes exclude each other, but labels do.
+            each_label = function(*_binary(head.y, scores.logits(head.output)))
+            exclusive = ops.all(ops.abs(ops.sum(classified[1], -1) - 1) < 0.01)
+            values = ops.where(exclusive, values, ops.mean(each_label, -1))
     else:
         y, output = ops.cast(head.y, "float32"), ops.cast(head.output, "float32")
         if len(output.shape) == 1:

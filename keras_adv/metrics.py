@@ -19,7 +19,7 @@ class AdversarialMetrics(internals.CompileMetrics):
             for each in (clean._user_metrics, clean._user_weighted_metrics)
         )
         super().__init__(metrics, weighted, output_names=clean.output_names)
-        self.name = f"{PREFIX}{self.name}"
+        self.name = PREFIX + clean.name
 
     def build(self, y_true: Tree, y_pred: Tree) -> None:
         super().build(y_true, y_pred)

@@ -61,6 +61,8 @@ class AdversarialModel(keras.Model):
     The last four are attributes too, and may be assigned at any time.
     """
 
+    _own: SimpleNamespace
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
         arguments.remember(instance, args, kwargs)
@@ -85,7 +87,7 @@ class AdversarialModel(keras.Model):
         # Out of Keras's sight, so that a weights file depends on neither attack nor metrics.
         own = SimpleNamespace(monitor=Monitor(), twins=None, default_validation_attack=None)
         own.ramp = step_variable("epsilon_ramp", [1, 0], "mean")  # share of epsilon, rise a step
-        object.__setattr__(self, "_own", own)
+        self._own = own
         self._configure(
             attack=attack,
             objective=Mix() if objective is None else objective,
@@ -166,7 +168,7 @@ class AdversarialModel(keras.Model):
     def _is_wrapper(self) -> bool:
         return self.base is not None and type(self).call is AdversarialModel.call
 
-    @property
+    # A method, since Keras would follow a property that returns `self` for ever when it saves.
     def plain(self) -> keras.Model:
         """The model that makes the predictions: the base of a wrapper, and else this one."""
         return self.base if self._is_wrapper else self
@@ -206,7 +208,7 @@ class AdversarialModel(keras.Model):
 
     def _victim(self, x: Tree, y: Tree, **options: Any) -> Victim:
         key = backend.next_key(self.seed_generator)
-        return Victim(self.plain, self._loss_to_attack(x, y), key=key, **options)
+        return Victim(self.plain(), self._loss_to_attack(x, y), key=key, **options)
 
     def _loss_to_attack(self, x: Tree, y: Tree) -> Loss | None:
         if self._compile_loss is not None:

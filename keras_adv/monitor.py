@@ -107,7 +107,7 @@ class Watch(keras.callbacks.Callback):
         self._steps, self._warned = 0, False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._ramp_before = None
+        self._ramp_before: float | None = None
 
     # Unlike its `_end` twin, this hook leaves Keras free to log from another thread.
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:

@@ -30,6 +30,10 @@ class Norm:
         """The step of length `size` that gains most along `gradient`."""
         raise NotImplementedError
 
+    def slide(self, ball: Any, point: Tensor, gradient: Tensor, size: Tensor) -> Tensor:
+        """A step of length `size` for a run of steps, which the ball's walls must not stall."""
+        return self.steepest(gradient, size, None, None)
+
     def shrink(self, offset: Tensor, epsilon: Tensor, down: Tensor, up: Tensor) -> Tensor:
         """Brings `offset` within `epsilon` and the bounds."""
         raise NotImplementedError
@@ -64,6 +68,10 @@ class L2(Norm):
     def steepest(self, gradient: Tensor, size: Tensor, down: Tensor, up: Tensor) -> Tensor:
         return size * self.unit(gradient)
 
+    def slide(self, ball: Any, point: Tensor, gradient: Tensor, size: Tensor) -> Tensor:
+        is_free = ops.where(gradient > 0, point < ball.ceiling, point > ball.floor)
+        return size * self.unit(ops.where(is_free, gradient, 0.0))
+
     def shrink(self, offset: Tensor, epsilon: Tensor, down: Tensor, up: Tensor) -> Tensor:
         # Clipping first spends none of the budget on what the bounds would cut off.
         offset = ops.clip(offset, -down, up)
@@ -88,6 +96,15 @@ class L1(Norm):
         moves = ops.clip(size - (ops.cumsum(room, axis=1) - room), 0.0, room)
         moves = ops.take_along_axis(moves, ops.argsort(order, axis=1), axis=1)
         return ops.sign(gradient) * ops.reshape(moves, ops.shape(gradient))
+
+    def slide(self, ball: Any, point: Tensor, gradient: Tensor, size: Tensor) -> Tensor:
+        """Pushes evenly on the features that the best use of the whole budget would move.
+
+        Projection takes the same amount off every feature, so it leaves these as they are once
+        they are in place, and wears the others away.
+        """
+        down, up = ball.center - ball.floor, ball.ceiling - ball.center
+        return size * self.unit(ops.sign(self.steepest(gradient, ball.epsilon, down, up)))
 
     def shrink(self, offset: Tensor, epsilon: Tensor, down: Tensor, up: Tensor) -> Tensor:
         """The exact projection onto ball and box together (Croce and Hein, 2021).

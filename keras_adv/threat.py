@@ -1,6 +1,8 @@
 """What an attacker may do: the threat model, and the region that it allows round a batch."""
 
 import dataclasses
+import numbers
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -47,7 +49,7 @@ class Threat:
         return isinstance(other, Threat) and self.describe() == other.describe()
 
     def __str__(self) -> str:
-        size = f"{self.epsilon:.4g}" if np.isscalar(self.epsilon) else "by feature"
+        size = f"{self.epsilon:.4g}" if isinstance(self.epsilon, numbers.Real) else "by feature"
         return f"L{self.norm} {size}"
 
     def describe(self) -> dict[str, Any]:
@@ -177,13 +179,14 @@ class Ball:
         return self.epsilon * unit * rows.spread(backend.uniform(key + 1, shape[:1]), unit)
 
     def ascent(self, point: Tensor, gradient: Tensor, size: Tensor, slide: bool = True) -> Tensor:
-        """The steepest step of `size` epsilons. It `slide`s along the bounds that it has met."""
-        down, up = point - self.floor, self.ceiling - point
+        """A step of `size` epsilons: the steepest one or, to `slide`, one fit to be repeated."""
         if not self.is_box:
             gradient = gradient * self.mask
-            if slide:
-                gradient = ops.where(ops.where(gradient > 0, up, down) > 0, gradient, 0.0)
-        return self.norm.steepest(gradient, size * self.epsilon, down, up)
+        if slide:
+            return self.norm.slide(self, point, gradient, size * self.epsilon)
+        return self.norm.steepest(
+            gradient, size * self.epsilon, point - self.floor, self.ceiling - point
+        )
 
 
 class Region:
@@ -245,8 +248,7 @@ def for_each_input(
             raise ValueError(f"`{name}` has the keys {list(value)}, but the input is not a dict.")
         return [value] if can_be_attacked(x) else []
     if isinstance(x, Mapping):
-        # Keras may or may not sort the keys; go by its own order.
-        keys = keras.tree.flatten(type(x)((key, key) for key in x))
+        keys = list(x) if isinstance(x, OrderedDict) else sorted(x)  # as Keras flattens them
         inputs, values = [x[key] for key in keys], [value] * len(x)
         if isinstance(value, Mapping):
             needed = {key for key in x if any(map(can_be_attacked, keras.tree.flatten(x[key])))}

@@ -20,14 +20,14 @@ class PGD(IterativeAttack):
     Args:
         epsilon: The budget, in the units of the model's input.
         steps: Steps in each run.
-        step_size: By default `2.5 * epsilon / steps`, and at most `epsilon`.
+        step_size: By default `2.5 * epsilon / steps` (10 for L1), and at most `epsilon`.
         random_start: Whether a run starts at a random point within the budget.
         restarts: How many runs to take the worst of.
         **kwargs: The keywords of `Attack`.
     """
 
     last_iterate_will_do = True
-    traced_options = ("random_start", "slides")
+    traced_options: tuple[str, ...] = ("random_start", "slides")
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class PGD(IterativeAttack):
 
     @property
     def slides(self) -> bool:
-        """A single L2 step is the plain gradient, as published."""
+        """A single step is the steepest one, as published."""
         return self.steps > 1
 
     def settings(self, x: Tree) -> dict[str, Any]:
@@ -69,7 +69,8 @@ class PGD(IterativeAttack):
         return {"sizes": sizes}
 
     def _default_step(self) -> float:
-        return min(2.5 / self.steps, 1.0)
+        # An L1 step must also outweigh the features that earlier steps chose.
+        return min((10 if self.norm == 1 else 2.5) / self.steps, 1.0)
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         region = problem.region

@@ -93,7 +93,7 @@ class Search:
             batches.advance(bar, (total - len(left)) / runs)
             if len(left):
                 rank = np.full(len(left), number % ranks, "int32")
-                new = self.once(*batches.take((x, y), left), rank, bar, 1 / runs)
+                new = self.once(batches.take(x, left), batches.take(y, left), rank, bar, 1 / runs)
                 worse = new.fooled | (new.loss > best.loss[left])
                 new.had_gradient[:] |= best.had_gradient[left]
                 batches.put(best, left[worse], batches.take(new, worse))

@@ -52,7 +52,8 @@ class Evaluation:
         probe: bool = True,
         total: int | None = None,
     ) -> Report:
-        threat, kept, verdicts = self.attacks[0].threat, [], []
+        threat, kept = self.attacks[0].threat, []
+        verdicts: list[tuple[np.ndarray, ...]] = []
         examples: list[Example] = []
         found = list(findings.of_budget(threat, self.source.first[0]))
         for contest in self.contests(verbose, total):

@@ -37,8 +37,8 @@ def of_stages(judge: Judge) -> Iterator[Finding]:
     if blind := [s for s in with_gradients if s.blind > 0.01 * s.tried]:
         yield Finding(
             "zero_gradients",
-            f"The gradient was zero in {blind[0].blind / blind[0].tried:.0%} of the attack runs, so "
-            "gradient attacks were blind there. The model may round or threshold its input, or "
+            f"The gradient was zero in {blind[0].blind / blind[0].tried:.0%} of the attack runs, "
+            "so gradient attacks were blind there. The model may round or threshold its input, or "
             "hide saturated probabilities.",
             f"Also evaluate it without that step. {USE_CASCADE}",
         )
@@ -150,8 +150,8 @@ def of_huge_budget(contest: Contest, threat: Threat) -> Iterator[Finding]:
     if len(probe.survivors) > max(1, 0.1 * len(rows)):
         yield Finding(
             "robust_at_any_budget",
-            f"{len(probe.survivors)} of {len(rows)} examples withstood a gradient attack that could "
-            "change the input at will. No real classifier does: the attack is failing.",
+            f"{len(probe.survivors)} of {len(rows)} examples withstood a gradient attack free "
+            "to change the input at will. No real classifier does: the attack is failing.",
             USE_CASCADE,
         )
 

@@ -35,7 +35,8 @@ def _examples(report: Report) -> str | None:
     if pairs.ndim != 4 and not (pairs.ndim == 5 and pairs.shape[-1] in (1, 3)):
         return None  # not images
     titles = [(report.class_name(e.label), report.class_name(e.predicted)) for e in report.examples]
-    return _embedded(plots.comparison(*plots.as_pictures(pairs), titles))
+    clean, attacked = plots.as_pictures(pairs)
+    return _embedded(plots.comparison(clean, attacked, titles))
 
 
 def _embedded(figure: Figure) -> str:

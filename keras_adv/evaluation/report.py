@@ -98,7 +98,7 @@ class Report:
         return [
             {
                 "class": int(label),
-                "name": self.class_name(label),
+                "name": self.class_name(int(label)),
                 "examples": int(counts[label]),
                 "clean_accuracy": float(correct[label] / counts[label]),
                 "robust_accuracy": float(robust[label] / counts[label]),

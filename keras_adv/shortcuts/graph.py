@@ -5,6 +5,7 @@ layers are rewritten; any other layer, and any other kind of model, runs as it i
 """
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,7 +48,11 @@ _SUITED_TO_XLA = (
 def rewrite(model: Any, precision: str | None) -> Callable[[Tree], Tree] | None:
     """The model in inference mode, or `None` if it is not a plain graph of layers."""
     graph = internals.graph_of(model)
-    return None if graph is None else _Rewriting(graph, precision)
+    # Keras lets one call's `training=True` spread to the layers after it.
+    nodes = (node for layer in internals.layers_of(model) for node in layer._inbound_nodes)
+    if graph is None or any(node.arguments.kwargs.get("training") for node in nodes):
+        return None
+    return _Rewriting(graph, precision)
 
 
 def suits_xla(model: Any) -> bool:
@@ -169,9 +174,7 @@ class _Rewriting:
             self.relu_after.add(id(pool.operation))
         kernel, bias = ops.cast(kernel, dtype), None if bias is None else ops.cast(bias, dtype)
 
-        def convolve(x: Tensor) -> Tensor:
-            return layer.convolution_op(x, kernel)
-
+        convolve: kernels.Kernel = functools.partial(layer.convolution_op, kernel=kernel)
         shape = node.input_tensors[0].shape[1:]
         block = kernels.block_size(shape[-1], tuple(layer.strides))
         if self.new_kernels and block and tuple(layer.dilation_rate) == (1, 1):

@@ -107,10 +107,9 @@ class Candidate:
         names = None if run is None else run["class_names"]
         source = source or ("sample" if run is None else run["data"])
         data = datasets.load(source, class_names=names, image_shape=runs.image_shape(model))
+        test = data.test or data.train
         if data.test is None and run is not None and run["data"] == data.name:
             test = feed.divide(data).test  # the rest was trained on
-        else:
-            test = data.test or data.train
         assert test is not None
         if run is None:
             _check_classes(model, data, test)

@@ -107,7 +107,7 @@ def open_model(
         model = keras.saving.load_model(path, compile=False)
     except Exception as error:  # Keras raises all kinds, some with a whole config in the message
         raise ValueError(f"Cannot load {path}: {str(error).splitlines()[0][:300]}") from error
-    model = model.plain if isinstance(model, AdversarialModel) else model
+    model = model.plain() if isinstance(model, AdversarialModel) else model
     if input_range is None or tuple(input_range) == (0, 1):
         return model, run
     low, high = input_range

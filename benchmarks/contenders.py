@@ -1,0 +1,216 @@
+"""Each library set up for PGD at 0.1 on every row. Run as a script, it serves `speed.py`.
+
+A contender takes `(work, model, x, y, batch, steps)` and returns a function that does the work.
+"""
+
+import json
+import os
+import resource
+import sys
+import time
+
+import keras
+import networks
+import numpy as np
+
+EPSILON, RATE = 0.1, 1e-4
+
+
+def crossentropy():
+    return keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def in_batches(step, x, y, batch):
+    return lambda: [
+        np.asarray(step(x[i : i + batch], y[i : i + batch])) for i in range(0, len(x), batch)
+    ]
+
+
+def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0):
+    import keras_adv as ka
+
+    attack = ka.PGD(EPSILON, steps=steps, loss="crossentropy", precision=precision)
+    wrapped = ka.AdversarialModel(
+        model, attack=attack, objective=ka.Mix(ratio), validation_attack=attack
+    )
+    wrapped.compile(keras.optimizers.Adam(RATE), crossentropy())
+    callback = ka.AdversarialAccuracy((x, y), attack, batch)
+    callback.set_model(model)
+    if work in ("ka.evaluate", "callback"):
+        y[:] = model.predict(x, verbose=0).argmax(1)  # examples that are wrong anyway are skipped
+        attack = callback.attack = attack.replace(epsilon=1e-4, bounds=None)  # so are broken ones
+    return {
+        "fit": lambda: wrapped.fit(x, y, batch, verbose=0),
+        "generate": lambda: attack.generate(model, x, y, batch),
+        "evaluate": lambda: wrapped.evaluate(x, y, batch, verbose=0),
+        "ka.evaluate": lambda: ka.evaluate(model, x, y, attack=attack, batch_size=batch),
+        "callback": lambda: callback.on_epoch_end(0, {}),
+    }[work]
+
+
+def mix_0(*arguments):
+    return ours(*arguments, ratio=0.0)
+
+
+def plain_keras(work, model, x, y, batch, steps):
+    model.compile(keras.optimizers.Adam(RATE), crossentropy())
+    return lambda: model.fit(x, y, batch, verbose=0)
+
+
+def tensorflow_step(work, model, attack, rate=RATE, compile_all=False):
+    """A peer's attack, and then an update or a verdict that is compiled in any case."""
+    import tensorflow as tf
+
+    optimizer = keras.optimizers.Adam(rate)
+
+    def update(x, y):
+        with tf.GradientTape() as tape:
+            loss = crossentropy()(y, model(x, training=True))
+        optimizer.apply(tape.gradient(loss, model.trainable_weights), model.trainable_weights)
+        return loss
+
+    def verdicts(clean, x):
+        return tf.argmax(model(clean), 1) == tf.argmax(model(x), 1)
+
+    if not compile_all:
+        update, verdicts = tf.function(update), tf.function(verdicts)
+
+    def step(x, y):
+        found = attack(tf.convert_to_tensor(x), tf.convert_to_tensor(y))
+        return (
+            found
+            if work == "generate"
+            else update(found, y)
+            if work == "fit"
+            else verdicts(x, found)
+        )
+
+    return step
+
+
+def cleverhans_step(work, model, steps, rate=RATE, graph=True, xla=False):
+    import tensorflow as tf
+    from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
+
+    def attack(x, y):
+        options = {"clip_min": 0.0, "clip_max": 1.0, "rand_init": True, "rand_minmax": EPSILON}
+        size = min(2.5 / steps, 1) * EPSILON
+        return projected_gradient_descent(
+            model, x, EPSILON, size, steps, np.inf, y=y, sanity_checks=False, **options
+        )
+
+    step = tensorflow_step(work, model, attack, rate, compile_all=graph)
+    return tf.function(step, jit_compile=xla) if graph else step
+
+
+def cleverhans_graph(work, model, x, y, batch, steps, **options):
+    return in_batches(cleverhans_step(work, model, steps, **options), x, y, batch)
+
+
+def cleverhans_xla(*arguments):
+    return cleverhans_graph(*arguments, xla=True)
+
+
+def cleverhans_eager(*arguments):
+    return cleverhans_graph(*arguments, graph=False)
+
+
+def foolbox(work, model, x, y, batch, steps):
+    import foolbox
+    import tensorflow as tf
+
+    pgd = foolbox.attacks.LinfPGD(rel_stepsize=2.5 / steps, steps=steps)
+    wrapped = foolbox.TensorFlowModel(tf.function(model), (0, 1))
+    step = tensorflow_step(work, model, lambda x, y: pgd.run(wrapped, x, y, epsilon=EPSILON))
+    return in_batches(step, x, y, batch)
+
+
+def art(work, model, x, y, batch, steps):
+    import tensorflow as tf
+    from art.attacks.evasion import ProjectedGradientDescent
+    from art.estimators.classification import TensorFlowV2Classifier
+
+    wrapped = TensorFlowV2Classifier(model, 10, x.shape[1:], crossentropy(), clip_values=(0, 1))
+    options = {"max_iter": steps, "num_random_init": 1, "batch_size": batch, "verbose": False}
+    pgd = ProjectedGradientDescent(wrapped, eps=EPSILON, eps_step=2.5 * EPSILON / steps, **options)
+    step = tensorflow_step(
+        work, model, lambda x, y: tf.constant(pgd.generate(x.numpy(), y.numpy()))
+    )
+    return in_batches(step, x, y, batch)
+
+
+def nsl(work, model, x, y, batch, steps):
+    """It also trains on the clean batch, and has no way not to."""
+    import neural_structured_learning as nsl
+
+    options = {
+        "pgd_iterations": steps,
+        "pgd_epsilon": EPSILON,
+        "clip_value_min": 0.0,
+        "clip_value_max": 1.0,
+    }
+    config = nsl.configs.make_adv_reg_config(
+        1.0, None, 2.5 * EPSILON / steps, "infinity", **options
+    )
+    wrapped = nsl.keras.AdversarialRegularization(model, adv_config=config)
+    wrapped.compile(keras.optimizers.Adam(RATE), crossentropy())
+    return lambda: wrapped.fit({model.input_names[0]: x, "label": y}, batch_size=batch, verbose=0)
+
+
+def torchattacks(work, model, x, y, batch, steps, precision=None):
+    import torch
+    from torch_twin import Twin, describe
+    from torchattacks import PGD
+
+    twin, images = Twin(describe(model)).eval(), torch.tensor(x).permute(0, 3, 1, 2)
+    np.testing.assert_allclose(twin(images[:2]).detach(), model(x[:2]).detach(), atol=1e-3)
+    pgd = PGD(twin, EPSILON, 2.5 * EPSILON / steps, steps)
+    optimizer = torch.optim.Adam(twin.parameters(), RATE, fused=True)
+
+    def step(x, y):
+        with torch.autocast("cpu", torch.bfloat16, enabled=bool(precision)):
+            found = pgd(x, y)
+            if work == "generate":
+                return found
+            if work != "fit":
+                with torch.no_grad():
+                    return twin(x).argmax(1) == twin(found).argmax(1)
+            loss = torch.nn.functional.cross_entropy(twin.train()(found), y)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return in_batches(step, images, torch.tensor(y).long(), batch)
+
+
+def prepare(name, bfloat16, work, network, batch, examples, steps):
+    contender, options, policy = globals()[name], {}, "float32"
+    if bfloat16 and contender in (ours, torchattacks):
+        options = {"precision": "bfloat16"}
+    elif bfloat16:
+        policy = "mixed_bfloat16"
+    model, random = networks.build(network, policy), np.random.default_rng(0)
+    x = random.random((examples, *model.input_shape[1:]), "float32")
+    y = random.integers(10, size=examples, dtype="int32")
+    return contender(work, model, x, y, batch, steps, **options)
+
+
+def serve():
+    """A line with a job's arguments runs it once; an empty list forgets all jobs."""
+    answers, jobs = os.fdopen(os.dup(1), "w"), {}
+    os.dup2(2, 1)
+    for line in sys.stdin:
+        if not json.loads(line):
+            jobs.clear()
+            continue
+        if line not in jobs:
+            jobs[line] = prepare(*json.loads(line))
+        start = time.perf_counter()
+        jobs[line]()
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(json.dumps([time.perf_counter() - start, peak]), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    serve()
