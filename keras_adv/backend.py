@@ -124,6 +124,17 @@ def with_state(step: Callable[..., Any], model: keras.Model) -> Callable[..., An
     return stateful
 
 
+def build_outside_graph(model: keras.Model, x: Tree) -> None:
+    """A layer built in a TensorFlow graph may keep constants that no other graph can read."""
+    if NAME == "tensorflow" and isinstance(model, keras.Sequential):
+        with tf.init_scope():
+            model(
+                keras.tree.map_structure(
+                    lambda t: keras.KerasTensor((None, *t.shape[1:]), t.dtype), x
+                )
+            )
+
+
 def version() -> str:
     return str(sys.modules[NAME].__version__)
 

@@ -4,6 +4,7 @@ CI runs on the oldest and the newest Keras, which pins these down.
 """
 
 import contextlib
+import contextvars
 import copy
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -88,6 +89,16 @@ def inference() -> Iterator[None]:
     context.set_value("training", False)
     global_state.set_global_attribute("current_call_ctx", context)
     yield
+
+
+@contextlib.contextmanager
+def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
+    """Replicas are traced in threads that take turns, so a step's state cannot be an attribute."""
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
 
 
 @contextlib.contextmanager

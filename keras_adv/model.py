@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
 
@@ -35,14 +35,16 @@ class _Step:
 _step: contextvars.ContextVar[_Step | None] = contextvars.ContextVar("step", default=None)
 
 
-@contextlib.contextmanager
-def _in_step() -> Iterator[_Step]:
-    step = _step.get() or _Step()
-    token = _step.set(step)
-    try:
-        yield step
-    finally:
-        _step.reset(token)
+_penalties_are_hidden = contextvars.ContextVar("penalties_are_hidden", default=False)
+
+
+def _in_step() -> contextlib.AbstractContextManager[_Step]:
+    return internals.holding(_step, _step.get() or _Step())
+
+
+def _without_penalties() -> contextlib.AbstractContextManager[bool]:
+    """Keeps regularisers and added losses out of `compute_loss`, so that they count once."""
+    return internals.holding(_penalties_are_hidden, True)
 
 
 @keras.saving.register_keras_serializable("keras_adv")
@@ -217,7 +219,7 @@ class AdversarialModel(keras.Model):
             return None
 
         def own_loss(_: Tree, scores: Scores) -> Tensor:
-            with internals.scratch_scope(), self._without_penalties():
+            with internals.scratch_scope(), _without_penalties():
                 value = keras.Model._compute_loss(self, x, y, scores.outputs, training=False)
             return value * ops.ones((rows.count(x),))
 
@@ -295,6 +297,12 @@ class AdversarialModel(keras.Model):
         with internals.lent(self, test_step=distribution.step_for(self, self.test_step)):
             return super().make_test_function(force)
 
+    def _symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:
+        if data_batch is not None and not self.plain().built:
+            x = keras.utils.unpack_x_y_sample_weight(data_batch)[0]
+            backend.build_outside_graph(self.plain(), x)
+        super()._symbolic_build(iterator=iterator, data_batch=data_batch)
+
     def _maybe_symbolic_build(self, *args: Any, **kwargs: Any) -> None:
         distribution.build(self, super()._maybe_symbolic_build, *args, **kwargs)
 
@@ -311,7 +319,7 @@ class AdversarialModel(keras.Model):
         base = self.base
         if base is None or type(base).compute_loss is keras.Model.compute_loss:
             return super().compute_loss(x, y, y_pred, sample_weight, training)
-        compiled = {"_compile_loss": self._compile_loss, "_losses_override": self._losses_override}
+        compiled = {"_compile_loss": self._compile_loss, "_losses_override": self.losses}
         with internals.lent(base, **compiled):
             return base._compute_loss(x, y, y_pred, sample_weight, training)
 
@@ -347,14 +355,15 @@ class AdversarialModel(keras.Model):
 
         penalty = sum(self._aggregate_additional_loss(each) for each in self.losses)
         batch.activations.declared = self.attack.outputs
-        with self._without_penalties():
+        with _without_penalties():
             loss = objective(Scores(y_pred, batch.activations))
             if perturbs_weights:
                 loss = loss_at_worst_weights(self, objective_afresh, perturbs_weights)
         return loss + penalty
 
-    def _without_penalties(self) -> contextlib.AbstractContextManager[None]:
-        return internals.lent(self, _losses_override=[ops.zeros(())])
+    @property
+    def losses(self) -> list[Tensor]:
+        return [ops.zeros(())] if _penalties_are_hidden.get() else super().losses
 
     # Metrics
 
@@ -475,6 +484,15 @@ class AdversarialModel(keras.Model):
         takes_all = type(self).__init__ is AdversarialModel.__init__
         config |= {name: vars(self._own)[name] for name in _SETTINGS if takes_all or name in config}
         return arguments.to_config(config | ({"name": self.name} if takes_all else {}))
+
+    def get_build_config(self) -> dict[str, Any] | None:
+        return {"by_base": True} if self._is_wrapper else super().get_build_config()
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        if self._is_wrapper:
+            self.built = self.plain().built
+        else:
+            super().build_from_config(config)
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:

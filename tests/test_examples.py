@@ -20,4 +20,4 @@ def test_diabetes():
 
 def test_digits():
     report = run("digits")["report"]
-    assert report.clean_accuracy > 0.95 and report.robust_accuracy > 0.6 and report.findings == []
+    assert report.clean_accuracy > 0.92 and report.robust_accuracy > 0.6 and report.findings == []

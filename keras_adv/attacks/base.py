@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator
 from typing import Any, Self
 
 import keras
@@ -18,14 +17,9 @@ from keras_adv.verdicts import check_task
 _epsilon_scale: contextvars.ContextVar[Tensor] = contextvars.ContextVar("scale", default=None)
 
 
-@contextlib.contextmanager
-def scaled_epsilon(factor: Tensor) -> Iterator[None]:
+def scaled_epsilon(factor: Tensor) -> contextlib.AbstractContextManager[Tensor]:
     """Within this block, every attack's `threat` and `epsilon` are `factor` times their own."""
-    token = _epsilon_scale.set(factor)
-    try:
-        yield
-    finally:
-        _epsilon_scale.reset(token)
+    return internals.holding(_epsilon_scale, factor)
 
 
 class Attack(keras.layers.Layer):
@@ -177,6 +171,9 @@ class Attack(keras.layers.Layer):
         )
 
     def get_config(self) -> dict[str, Any]:
+        # Keras marks an object as shared from the second time that it is serialised. Without the
+        # mark, a graph that also holds the bound model would load two copies of it.
+        keras.saving.serialize_keras_object(self.model)
         return arguments.to_config({**arguments.recall(self), "name": self.name})
 
     @classmethod

@@ -147,7 +147,7 @@ class Cascade(Ensemble):
     """
 
     # Steps, and the share of the gap within which a pair earns them.
-    ROUNDS = ((20, 0.3), (100, 0.06))
+    ROUNDS = ((20, 0.35), (100, 0.1))
     MOST_RESTARTS = 5
 
     def play(self, contest: Contest) -> None:
@@ -163,6 +163,8 @@ class Cascade(Ensemble):
             scouted = len(contest.survivors)
             self._close_in(rivals, steps, reach, f"APGD-{steps} on near misses")
         self._restart(rivals)
+        nearest = rivals.examples()[: contest.judge.batch_size]
+        contest.run(self._member(APGD), nearest, label="APGD-CE on near misses")
         late = scouted - len(contest.survivors)
         surprises = self._cross_check(rivals)
         if blind or surprises or late > max(3, 0.02 * scouted):
@@ -189,7 +191,7 @@ class Cascade(Ensemble):
 
     def _restart(self, rivals: Rivals) -> None:
         for _ in range(self.MOST_RESTARTS):
-            if not self._close_in(rivals, 50, 0.02, "Restarts on near misses"):
+            if not self._close_in(rivals, 50, 0.04, "Restarts on near misses"):
                 break
 
     def _cross_check(self, rivals: Rivals) -> int:

@@ -57,7 +57,7 @@ def of_stages(judge: Judge) -> Iterator[Finding]:
             if after_gradients and stage.kind == kind:
                 broke, tried = broke + stage.broke, max(tried, stage.tried)
             after_gradients |= stage.kind == "gradient"
-        if broke >= max(3, 0.01 * tried):
+        if broke >= max(3, 0.01 * tried) and not blind:
             yield Finding(
                 code,
                 f"{name} broke {broke} examples that withstood many gradient steps: the model's "
