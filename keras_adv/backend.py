@@ -194,6 +194,24 @@ def is_concrete(tensors: Tree) -> bool:
     )
 
 
+def refusal(failed: Tensor, *figures: Tensor, message: str) -> Tensor:
+    """Stops a compiled graph if `failed`. Add the result, a zero, to what the graph goes on with.
+
+    TensorFlow's XLA drops assertions; there the result is NaN, which cannot pass for a success.
+    """
+    result = ops.where(failed, np.nan, 0.0)
+    if NAME == "tensorflow" and not under_xla():
+        with tf.control_dependencies([tf.debugging.Assert(~failed, [message, *figures])]):
+            return tf.identity(result)
+    if NAME == "jax":
+
+        def stop(*values: Any) -> None:
+            raise ValueError(f"{message} {[float(each) for each in values]}")
+
+        jax.lax.cond(failed, lambda: jax.debug.callback(stop, *figures), lambda: None)
+    return result
+
+
 def same_graph(first: Tensor, second: Tensor) -> bool:
     """False if one tensor belongs to an inner graph, such as a recurrent layer's loop."""
     home = "graph" if NAME == "tensorflow" else "_trace"

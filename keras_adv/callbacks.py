@@ -108,8 +108,16 @@ class CollapseGuard(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         """The starting weights are the first good ones, which covers fine-tuning and resuming."""
         model = _adversarial(self)
-        self._best = self._measure(model) if model.built else 0.0
-        self._saved = self._snapshot(model)
+        if model.built and not model.optimizer.built:
+            model.optimizer.build(model.trainable_variables)
+        self._best = 0.0
+        self._saved: dict[int, np.ndarray] = {}
+        self.on_train_batch_begin(0)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # On TensorFlow a model that is not built yet has no weights until its first step.
+        if not self._saved and self.model.optimizer.built:
+            self._best, self._saved = self._measure(self.model), self._snapshot(self.model)
 
     def _measure(self, model: AdversarialModel) -> float:
         attack = self.attack or PGD(steps=20, **{**model.attack.shared_keywords(), "seed": 0})
@@ -135,10 +143,11 @@ class CollapseGuard(keras.callbacks.Callback):
         running = {id(optimizer._iterations), id(optimizer._learning_rate)}
         for variable in [*model.weights, *model.optimizer.variables]:
             if id(variable) not in running:
-                variable.assign(self._saved.get(id(variable), ops.zeros_like(variable)))
+                variable.assign(self._saved[id(variable)])
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         model = _adversarial(self)
+        self.on_train_batch_begin(0)
         accuracy = self._measure(model)
         tolerance = max(self.tolerance, 1 / math.sqrt(batches.length(self.data)))
         expected = max(self._best, self._seems(model) - tolerance)
@@ -153,7 +162,7 @@ class CollapseGuard(keras.callbacks.Callback):
                 f"good weights ({self._best:.1%}); training goes on with {model.attack.label}.",
                 stacklevel=2,
             )
-        elif accuracy >= self._best or not self._saved:
+        elif accuracy >= self._best:
             self._best, self._saved = accuracy, self._snapshot(model)
 
 

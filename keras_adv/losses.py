@@ -34,9 +34,9 @@ def crossentropy(logits: Tensor, targets: Tensor) -> Tensor:
     below = logits - ops.sum(logits * top, -1, keepdims=True)
     gap = ops.logsumexp(below - FAR * top, axis=-1)
     lift = ops.stop_gradient(ops.relu(-12.0 - rows.largest(gap, keepdims=True)))
-    return ops.softplus(gap + lift) * ops.sum(targets, -1) - ops.sum(
-        targets * (1 - top) * below, -1
-    )
+    # The divisor lets the value still tell a nearer miss from a further one.
+    doubt = ops.softplus(gap + lift) / (1 + ops.log1p(lift))
+    return doubt * ops.sum(targets, -1) - ops.sum(targets * (1 - top) * below, -1)
 
 
 def dlr(logits: Tensor, targets: Tensor) -> Tensor:
@@ -75,6 +75,7 @@ class Head(NamedTuple):
     output: Tensor
     loss: Any
     weight: Any = None
+    judges: bool = False  # whether the attack is after a verdict, more than after this very loss
 
 
 def check(loss: Any) -> None:
@@ -109,7 +110,7 @@ class HeadLoss:
         broken = ops.logical_not(ops.all(ops.stack([finite(h.output) for h in heads]), axis=0))
         differs = []
         for head in heads:
-            logits, targets = _classified(head, scores) or (None, None)
+            _, logits, targets = _classified(head, scores) or (None, None, None)
             if logits is not None and len(logits.shape) == 2:
                 has_one_label = ops.abs(ops.sum(targets, -1) - 1) < 0.01
                 differs.append(has_one_label & (ops.argmax(logits, -1) != ops.argmax(targets, -1)))
@@ -137,7 +138,7 @@ def named(loss: Any, output_names: list[str] | None = None) -> HeadLoss:
     return HeadLoss(find_heads)
 
 
-def compiled(compile_loss: internals.CompileLoss) -> HeadLoss:
+def compiled(compile_loss: internals.CompileLoss, judges: bool) -> HeadLoss:
     """The losses and `loss_weights` that were given to `compile`."""
 
     def find_heads(y: Tree, outputs: Tree) -> list[Head]:
@@ -145,7 +146,7 @@ def compiled(compile_loss: internals.CompileLoss) -> HeadLoss:
         heads = []
 
         def note(entry: Any, y: Tensor, output: Tensor, _: Tensor) -> Tensor:
-            heads.append(Head(y, output, entry.loss, entry.loss_weights))
+            heads.append(Head(y, output, entry.loss, entry.loss_weights, judges))
             return ops.zeros(())
 
         entries = [e._replace(loss=functools.partial(note, e)) for e in compile_loss._flat_losses]
@@ -156,10 +157,16 @@ def compiled(compile_loss: internals.CompileLoss) -> HeadLoss:
     return HeadLoss(find_heads)
 
 
-_CROSSENTROPIES = {
-    keras.losses.binary_crossentropy: "binary",
-    keras.losses.categorical_crossentropy: "categorical",
-    keras.losses.sparse_categorical_crossentropy: "categorical",
+# Keras losses that rise and fall with a loss on logits, whose gradient does not vanish as theirs
+# does on confident examples: that loss, and whether each output is a question of its own.
+_STAND_INS = {
+    keras.losses.binary_crossentropy: (crossentropy, True),
+    keras.losses.categorical_crossentropy: (crossentropy, False),
+    keras.losses.sparse_categorical_crossentropy: (crossentropy, False),
+    keras.losses.categorical_focal_crossentropy: (crossentropy, False),
+    keras.losses.categorical_hinge: (margin, False),
+    keras.losses.hinge: (margin, True),
+    keras.losses.squared_hinge: (margin, True),
 }
 
 
@@ -173,29 +180,48 @@ def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:
     return loss, {}
 
 
-def _classified(head: Head, scores: Scores) -> tuple[Tensor, Tensor] | None:
-    """The logits and class shares of a head whose loss can be taken on logits."""
+class _Classified(NamedTuple):
+    loss: Callable[[Tensor, Tensor], Tensor]
+    logits: Tensor
+    targets: Tensor
+
+
+def _stand_in(head: Head, scores: Scores) -> tuple[Any, bool] | None:
     function, options = _unwrap(head.loss)
-    logits = scores.logits(head.output)
+    kind, shape, labels = scores.kind(head.output), head.output.shape, tuple(head.y.shape)[1:]
     if function in ON_LOGITS.values():
-        labels_each_unit = tuple(head.y.shape)[1:] == tuple(logits.shape)[1:]
-        binary = labels_each_unit and scores.kind(head.output) == "sigmoid"
-    elif function in _CROSSENTROPIES and options.get("axis", -1) in (-1, len(logits.shape) - 1):
-        binary = _CROSSENTROPIES[function] == "binary"
-        if options.get("from_logits"):
-            logits = ops.cast(head.output, "float32")
-        elif scores.kind(head.output) == ("softmax" if binary else "sigmoid"):
-            return None  # an odd pairing, whose loss is not a cross-entropy of these logits
-        elif binary and scores.kind(head.output) is None:
-            logits = scores.as_probabilities().logits(head.output)
-    else:
+        return function, labels == tuple(shape)[1:] and kind == "sigmoid"
+    if options.get("axis", -1) not in (-1, len(shape) - 1):
         return None
-    targets = class_targets(head.y, logits, binary)
+    if kind == "softmax":
+        inner = tuple(shape)[1:-1]
+        is_classifier = head.judges and labels in (inner, (*inner, 1), (*inner, shape[-1]))
+        found = _STAND_INS.get(function, (None, False))
+        if is_classifier or function is keras.losses.kl_divergence or (found[1] and shape[-1] == 2):
+            return crossentropy, False
+        return None if found[1] else _STAND_INS.get(function)
+    if function is keras.losses.binary_focal_crossentropy and (head.judges or shape[-1] == 1):
+        return crossentropy, True
+    found = _STAND_INS.get(function, (None, False))
+    return _STAND_INS.get(function) if found[1] or kind is None or head.judges else None
+
+
+def _classified(head: Head, scores: Scores) -> _Classified | None:
+    """The loss on logits for a head that is a classifier's, with its arguments."""
+    if (found := _stand_in(head, scores)) is None:
+        return None
+    (function, binary), (asked, options) = found, _unwrap(head.loss)
+    logits, y = scores.logits(head.output), head.y
+    if asked in (keras.losses.hinge, keras.losses.squared_hinge):
+        y = ops.cast(y, "float32") > 0  # their labels may be -1 and 1
+    elif binary and scores.kind(head.output) is None and not options.get("from_logits"):
+        logits = scores.as_probabilities().logits(head.output)
+    targets = class_targets(y, logits, binary)
     if smoothing := options.get("label_smoothing"):
         targets = targets * (1 - smoothing) + smoothing / targets.shape[-1]
     if options.get("ignore_class") is not None:
         targets = targets * (1 - one_hot(options["ignore_class"], targets.shape[-1]))
-    return classes_last(logits, binary), targets
+    return _Classified(function, classes_last(logits, binary), targets)
 
 
 def _may_be_multi_label(head: Head, scores: Scores) -> bool:
@@ -211,12 +237,11 @@ def _binary(y: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
 def _loss_of(head: Head, scores: Scores) -> Tensor:
     function, options = _unwrap(head.loss)
     if classified := _classified(head, scores):
-        function = crossentropy if function in _CROSSENTROPIES else function
-        values = function(*classified)
+        values = classified.loss(classified.logits, classified.targets)
         if _may_be_multi_label(head, scores):
             # Bare logits do not say whether their classes exclude each other, but labels do.
-            each_label = function(*_binary(head.y, scores.logits(head.output)))
-            exclusive = ops.all(ops.abs(ops.sum(classified[1], -1) - 1) < 0.01)
+            each_label = classified.loss(*_binary(head.y, scores.logits(head.output)))
+            exclusive = ops.all(ops.abs(ops.sum(classified.targets, -1) - 1) < 0.01)
             values = ops.where(exclusive, values, ops.mean(each_label, -1))
     else:
         y, output = ops.cast(head.y, "float32"), ops.cast(head.output, "float32")

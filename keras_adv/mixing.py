@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from keras import ops
 
-from keras_adv import backend, rows
+from keras_adv import backend, internals, rows
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Activations
 from keras_adv.threat import as_floats
@@ -28,9 +28,14 @@ class Batch:
 def pick(data: Tree, which: slice | Tensor) -> Tree:
     if which is ALL:
         return data
-    if isinstance(which, slice):
-        return rows.each(lambda each: each[which], data)
-    return rows.take(data, which)
+
+    def cut(whole: Tensor) -> Tensor:
+        part = whole[which] if isinstance(which, slice) else ops.take(whole, which, axis=0)
+        if (mask := internals.get_keras_mask(whole)) is not None:
+            internals.set_keras_mask(part, cut(mask))
+        return part
+
+    return rows.each(cut, data)
 
 
 def paired(data: Tree, perturb: Perturb) -> Batch:

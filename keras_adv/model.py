@@ -89,6 +89,7 @@ class AdversarialModel(keras.Model):
         # Out of Keras's sight, so that a weights file depends on neither attack nor metrics.
         own = SimpleNamespace(monitor=Monitor(), twins=None, default_validation_attack=None)
         own.ramp = step_variable("epsilon_ramp", [1, 0], "mean")  # share of epsilon, rise a step
+        own.assigned = set()
         self._own = own
         self._configure(
             attack=attack,
@@ -137,6 +138,7 @@ class AdversarialModel(keras.Model):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
             self._configure(**{name: value})
+            self._own.assigned.add(name)
         else:
             super().__setattr__(name, value)
 
@@ -210,11 +212,16 @@ class AdversarialModel(keras.Model):
 
     def _victim(self, x: Tree, y: Tree, **options: Any) -> Victim:
         key = backend.next_key(self.seed_generator)
-        return Victim(self.plain(), self._loss_to_attack(x, y), key=key, **options)
+        return Victim(
+            self.plain(),
+            self._loss_to_attack(x, y, options.get("keep_worst", False)),
+            key=key,
+            **options,
+        )
 
-    def _loss_to_attack(self, x: Tree, y: Tree) -> Loss | None:
+    def _loss_to_attack(self, x: Tree, y: Tree, judges: bool) -> Loss | None:
         if self._compile_loss is not None:
-            return None if y is None else losses.compiled(self._compile_loss)
+            return None if y is None else losses.compiled(self._compile_loss, judges)
         if not self.compiled:
             return None
 
@@ -483,6 +490,8 @@ class AdversarialModel(keras.Model):
         config = arguments.recall(self)
         takes_all = type(self).__init__ is AdversarialModel.__init__
         config |= {name: vars(self._own)[name] for name in _SETTINGS if takes_all or name in config}
+        if later := self._own.assigned - set(config):  # a subclass's constructor may not take them
+            config["assigned"] = {name: vars(self._own)[name] for name in sorted(later)}
         return arguments.to_config(config | ({"name": self.name} if takes_all else {}))
 
     def get_build_config(self) -> dict[str, Any] | None:
@@ -497,7 +506,12 @@ class AdversarialModel(keras.Model):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         with keras.saving.custom_object_scope(custom_objects or {}):
-            return cls(**arguments.from_config(config))
+            keywords = arguments.from_config(config)
+        assigned = keywords.pop("assigned", {})
+        model = cls(**keywords)
+        model._configure(**assigned)
+        model._own.assigned.update(assigned)
+        return model
 
 
 def _as_tensor(value: Any) -> Tensor:

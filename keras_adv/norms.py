@@ -101,10 +101,13 @@ class L1(Norm):
         """Pushes evenly on the features that the best use of the whole budget would move.
 
         Projection takes the same amount off every feature, so it leaves these as they are once
-        they are in place, and wears the others away.
+        they are in place, and wears the others away. A pull toward that place shares the budget
+        out among them.
         """
         down, up = ball.center - ball.floor, ball.ceiling - ball.center
-        return size * self.unit(ops.sign(self.steepest(gradient, ball.epsilon, down, up)))
+        best = self.steepest(gradient, ball.epsilon, down, up)
+        lack = ops.where(best != 0, best - (point - ball.center), 0.0)
+        return size * (self.unit(ops.sign(best)) + lack / ops.maximum(ball.epsilon, TINY))
 
     def shrink(self, offset: Tensor, epsilon: Tensor, down: Tensor, up: Tensor) -> Tensor:
         """The exact projection onto ball and box together (Croce and Hein, 2021).

@@ -166,7 +166,8 @@ class Victim:
 
     def scores(self, x: Tree, outputs: str | None = None, key: Tensor | None = None) -> Scores:
         if self.draws == 1 or key is None:
-            return self.draw(x, outputs, None)
+            # In training mode the attack meets the very dropout that the training pass will.
+            return self.draw(x, outputs, None if self.training else key)
         draws = [self.draw(x, outputs, backend.fold(key, n)) for n in range(self.draws)]
         mean = sum(each.logits() for each in draws) / self.draws
         return Scores(mean, Activations("logits"))

@@ -57,7 +57,7 @@ class Threat:
         return {name: _plain(value) for name, value in vars(self).items()}
 
     def scaled(self, factor: Any) -> "Threat":
-        epsilon = keras.tree.map_structure(lambda each: factor * _floats(each), self.epsilon)
+        epsilon = keras.tree.map_structure(lambda e: ops.multiply(factor, _floats(e)), self.epsilon)
         return dataclasses.replace(self, epsilon=epsilon)
 
     def limits(self, x: Tree) -> list[Limits]:

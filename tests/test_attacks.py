@@ -20,7 +20,7 @@ from helpers import (
 from keras import layers, ops
 
 import keras_adv as ka
-from keras_adv import backend, norms
+from keras_adv import backend, losses, norms
 from keras_adv.attacks.fab import to_boundary
 
 DUAL = {"inf": 1, 2: 2, 1: np.inf}
@@ -411,3 +411,22 @@ def test_a_bound_attack_is_a_layer_that_leaves_training_mode_on():
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make().generate(linear()[0], *table())
+
+
+def test_perturb_refuses_what_generate_refuses():
+    model, (x, _) = linear(units=1)[0], table()
+    with pytest.raises(ValueError, match="needs `y`"):
+        ka.FGSM(0.1, targeted=True).perturb(model, x)
+    with pytest.raises(ValueError, match="name its loss"):
+        ka.FGSM(0.1).perturb(model, x, 3 * x[:, 0])
+    inputs = keras.Input((6,))
+    graph = keras.Model(inputs, model(ka.FGSM(0.1, model=model)(inputs)))
+    graph.compile("sgd", "mse", jit_compile="auto" if backend.NAME == "jax" else False)
+    with pytest.raises(Exception, match="outside the attack's"):
+        float(graph.train_on_batch(255 * x, x[:, 0]))
+
+
+def test_crossentropy_ranks_confident_examples():
+    logits = ops.array([[gap, 0.0] for gap in (5, 20, 200, 2000)])
+    values = numpy(losses.crossentropy(logits, ops.array([[1.0, 0.0]] * 4)))
+    assert values[0] == pytest.approx(np.log1p(np.exp(-5))) and np.all(np.diff(values) < 0)

@@ -339,3 +339,9 @@ def test_augmentation_shifts_and_flips_along_the_width():
 def test_a_limit_spreads_over_data_that_is_sorted_by_class():
     labels = np.repeat([0, 1, 2], 10)
     assert list(feed.limited(data.Split(labels, np.arange(30), None), 3).labels) == [0, 1, 2]
+
+
+def test_data_that_has_moved_keeps_its_test_part(run, small):
+    flags = ["--data", shutil.copy(small, "moved.npz"), "--attack", "fgsm", "--json", "out.json"]
+    assert main(["evaluate", str(run), *flags]) == 0
+    assert stored("out.json")["examples"] == 160

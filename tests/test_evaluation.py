@@ -97,10 +97,14 @@ def test_findings_on_weak_or_broken_gradients():
     assert "non_finite_gradients" in codes(ka.evaluate(poisoned, x, y, attack=ka.FGSM(0.05)))
 
 
+class AlwaysNoise(layers.GaussianNoise):
+    def call(self, x):
+        return super().call(x, training=True)
+
+
 def test_a_random_model_is_found_out():
     model, x, y, needed = linear_case()
-    inputs = keras.Input((6,))
-    noisy = keras.Model(inputs, model(layers.GaussianNoise(0.02)(inputs, training=True)))
+    noisy = keras.Sequential([keras.Input((6,)), AlwaysNoise(0.02), model])
     report = ka.evaluate(noisy, x, y, attack=ka.PGD(0.05, steps=5))
     assert codes(report) == {"random_model"}
     assert 0 < report.robust.sum() <= np.sum(needed > 0.05)
@@ -199,3 +203,17 @@ def test_refusals(changes, message):
     x, y = table()
     with pytest.raises(ValueError, match=message):
         ka.evaluate(linear()[0], **{"x": x, "y": y, "attack": ka.FGSM(0.1), **changes})
+
+
+def test_a_weak_attack_after_a_strong_one_does_not_replace_its_inputs():
+    model, x, y, _ = linear_case(2)
+    report = ka.evaluate(model, x, np.eye(2)[y], attack=[ka.FGSM(0.05), ka.PGD(0.01, loss="mse")])
+    np.testing.assert_allclose(np.abs(report.adversarial - x), 0.05, atol=1e-6)
+
+
+def test_one_blind_input_of_two_is_a_finding():
+    model, x, y, _ = linear_case()
+    inputs = [keras.Input((6,)), keras.Input((6,))]
+    two = keras.Model(inputs, model((inputs[0] + Round()(inputs[1])) / 2))
+    assert "zero_gradients" in codes(ka.evaluate(two, [x, x], y, attack=ka.FGSM(0.05)))
+    assert "zero_gradients" not in codes(ka.evaluate(two, [x, x], y, attack=ka.FGSM([0.05, 0])))

@@ -365,3 +365,35 @@ def test_assigning_an_attack_takes_effect():
     clean = fit(model, x, y)["loss"]
     model.attack = ka.FGSM(0.2)
     assert fit(model, x, y)["loss"] > clean + 0.05
+
+
+@pytest.mark.filterwarnings("ignore:.*from_logits")
+@pytest.mark.parametrize(
+    ("activation", "loss"),
+    [
+        (None, "categorical_hinge"),
+        ("softmax", "mse"),
+        ("softmax", "categorical_focal_crossentropy"),
+        ("softmax", keras.losses.CategoricalCrossentropy(from_logits=True)),
+    ],
+)
+def test_validation_is_not_fooled_by_a_loss_that_is_flat_on_confident_examples(activation, loss):
+    plain, base, (x, _) = linear()[0], linear(activation=activation)[0], table()
+    base.set_weights([1e4 * each for each in plain.get_weights()])
+    y = np.eye(3)[numpy(plain(x)).argmax(1)]
+    model = wrap(base, ka.FGSM(0.3), loss=loss, metrics=["accuracy"])
+    assert (
+        model.evaluate(x, y, verbose=0)[2]
+        == ka.evaluate(plain, x, y, attack=ka.FGSM(0.3)).robust_accuracy
+    )
+
+
+def test_padding_counts_in_no_metric():
+    base = keras.Sequential([keras.Input((4, 2)), layers.Masking(), layers.Dense(2, "softmax")])
+    x = np.random.default_rng(0).random((8, 4, 2), "float32")
+    x[:, 2:] = 0
+    y = numpy(base(x)).argmax(-1)
+    y[:, 2:] = 1 - y[:, 2:]
+    model = wrap(base, ka.FGSM(0.0), optimizer=keras.optimizers.SGD(0.0), metrics=["accuracy"])
+    logs = fit(model, x, y, validation_data=(x, y))
+    assert [value for name, value in logs.items() if "accuracy" in name] == pytest.approx([1] * 4)

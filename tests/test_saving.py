@@ -23,9 +23,8 @@ import keras_adv as ka
 def trained_models():
     attack = ka.FGSM(np.linspace(0.05, 0.1, 6), bounds=(0, None), mask=np.arange(6) > 0)
     wrapped = wrap(mlp(), attack, ka.Additive(0.3), optimizer="adam", metrics=["accuracy"])
-    subclassed = Net(
-        4, attack=ka.PGD(0.2, norm=2, steps=2, random_start=False), objective=ka.Mix(1)
-    )
+    subclassed = Net(4, attack=ka.PGD(0.2, norm=2, steps=2, random_start=False))
+    subclassed.batch_statistics, subclassed.objective = True, ka.Additive(2.0)
     inputs, inner = keras.Input((6,)), mlp()
     graph = keras.Model(inputs, inner(ka.FGSM(0.1, model=inner)(inputs)))
     for model in (subclassed, graph):

@@ -64,7 +64,9 @@ def test_branches_shared_layers_nesting_and_foreign_layers(training):
     skip = layers.Conv2D(4, 3, dilation_rate=2, padding="same")(x)
     x = layers.BatchNormalization()(skip) + skip
     x = layers.BatchNormalization()(layers.Conv2D(4, 1)(x), training=training)
-    x = keras.Sequential([Doubled(4, 3), layers.BatchNormalization(), layers.Dropout(0.5)])(x)
+    x = keras.Sequential([Doubled(4, 3), layers.BatchNormalization(), layers.Dropout(0.5, seed=1)])(
+        x
+    )
     model = keras.Model(images, layers.Dense(3)(layers.GlobalAveragePooling2D()(x)))
     assert_same_as_plain(model, np.random.default_rng(0).random((3, 8, 8, 3), "float32"))
 

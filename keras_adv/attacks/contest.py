@@ -9,7 +9,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import batches
+from keras_adv import batches, losses
 from keras_adv.attacks.base import Attack
 from keras_adv.attacks.search import Outcome, Search
 from keras_adv.backend import Tree
@@ -108,6 +108,8 @@ class Contest:
         answers, self.logits = judge.answers(x)
         self.predicted = _most_common(answers)
         self.y = np.maximum(self.predicted, 0) if y is None else judge.labels(y)
+        self.given_y = self.y if y is None else y
+        self.margin = np.full(len(self.y), -np.inf)  # at `worst`
         self.correct = self.predicted == self.y
         self.robust = self.correct.copy()
         self.worst = batches.float_copies(attacked(x))
@@ -133,6 +135,8 @@ class Contest:
         if self.bar is not None:
             self.bar.set_description(label)
         x, y, outcome = batches.take(self.x, rows), self.y[rows], None
+        if attack.loss is not None and attack.loss not in losses.ON_LOGITS:
+            y = batches.take(self.given_y, rows)  # a Keras loss wants labels in its own form
         if attack.runs_in_pieces:
             random = judge.random if attack.seed is None else None
             draws = DRAWS if judge.is_random else 1
@@ -156,13 +160,22 @@ class Contest:
             region = attack.threat.around(batches.as_tensors(x))
             point = region.project(batches.as_tensors([np.nan_to_num(each) for each in point]))
             point = [ops.convert_to_numpy(each) for each in point]
-        predicted = _most_common(self.judge.answers(with_attacked(x, point))[0])
+        answers, logits = self.judge.answers(with_attacked(x, point))
+        predicted, is_right_class = (
+            _most_common(answers),
+            np.arange(logits.shape[1]) == self.y[rows, None],
+        )
         wrong, before = predicted != self.y[rows], self.robust.sum()
-        # An example may come several times, once for each target. A break has the last word.
-        for chosen in (self.robust[rows] & ~wrong, self.robust[rows] & wrong):
-            unique = np.flatnonzero(chosen)[np.unique(rows[chosen], return_index=True)[1]]
-            batches.put(self.worst, rows[unique], batches.take(point, unique))
-            self.predicted_under_attack[rows[unique]] = predicted[unique]
+        with np.errstate(invalid="ignore"):
+            margin = np.where(is_right_class, -np.inf, logits).max(1) - logits[is_right_class]
+        margin = np.where(wrong, np.inf, margin)
+        # An example may come several times, once for each target: keep its worst.
+        order = np.argsort(-margin)
+        chosen = order[np.unique(rows[order], return_index=True)[1]]
+        chosen = chosen[margin[chosen] > self.margin[rows[chosen]]]
+        batches.put(self.worst, rows[chosen], batches.take(point, chosen))
+        self.margin[rows[chosen]] = margin[chosen]
+        self.predicted_under_attack[rows[chosen]] = predicted[chosen]
         self.robust[rows[wrong]] = False
         stage.broke += int(before - self.robust.sum())
 

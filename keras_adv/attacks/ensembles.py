@@ -65,7 +65,7 @@ class Ensemble:
         batch_size: int | None = None,
         verbose: bool | str = "auto",
     ) -> Tree:
-        """A misclassified input for each example where one is found, and else the last tried."""
+        """A misclassified input for each example where one is found, and else the nearest miss."""
         return generate(self, m, x, y, batch_size, verbose)
 
     def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
@@ -156,7 +156,7 @@ class Cascade(Ensemble):
         blind_before = sum(stage.blind + stage.had_nan for stage in stages.values())
         self._scout(rivals)
         blind = sum(stage.blind + stage.had_nan for stage in stages.values()) - blind_before
-        if blind >= rivals.open.sum() > 0:  # no gradient anywhere
+        if blind >= rivals.open.sum() > 0 and len(contest.worst) == 1:  # no gradient anywhere
             self._search_blind(contest)
             return
         for steps, reach in self.ROUNDS:

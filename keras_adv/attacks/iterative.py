@@ -3,6 +3,7 @@
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from keras_adv import backend, batches, rows
@@ -12,7 +13,8 @@ from keras_adv.attacks.search import Search
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim
 from keras_adv.shortcuts import graph
-from keras_adv.threat import Point
+from keras_adv.threat import Point, attacked, with_attacked
+from keras_adv.verdicts import check_task
 
 
 class IterativeAttack(Attack):
@@ -65,8 +67,10 @@ class IterativeAttack(Attack):
 
     def perturb(self, m: Any, x: Tree, y: Tree = None) -> Tree:
         x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
-        if backend.is_concrete(x) and not isinstance(m, Victim):
-            self.threat.check(x)
+        if self.targeted and y is None:
+            raise ValueError("A targeted attack needs `y`, the classes to reach.")
+        if not isinstance(m, Victim):  # `AdversarialModel` keeps its own watch
+            x = self._checked(m, x, y)
         victim = Victim.of(m)
         if isinstance(victim.model, keras.Layer) and not victim.model.built:
             victim.model(x)
@@ -78,6 +82,18 @@ class IterativeAttack(Attack):
             victim.had_gradient = ops.any(record["had_gradient"])
         point = record["worst" if keep_worst else "point"]
         return problem.region.inputs([ops.stop_gradient(each) for each in point])
+
+    def _checked(self, m: Any, x: Tree, y: Tree) -> Tree:
+        if not backend.is_concrete(x):
+            advice = "The data is outside the attack's `bounds`. Its least and greatest values are"
+            guard = backend.refusal(*self.threat.outside(x), message=advice)
+            return with_attacked(x, [ops.cast(each, "float32") + guard for each in attacked(x)])
+        self.threat.check(x)
+        labels = [ops.convert_to_numpy(each) for each in keras.tree.flatten(y) if each is not None]
+        if self.loss is None and any(np.any(each % 1) for each in labels):  # soft, or a regression?
+            x_array, y_array = batches.as_arrays(x, y)
+            check_task(m, x_array, y_array, None, self.outputs, 1)
+        return x
 
     def _solve(self, problem: Problem, key: Tensor) -> State:
         ranks = 1

@@ -37,7 +37,10 @@ class Problem:
         y: Tree,
         settings: dict[str, Any],
         keep_worst: bool,
+        strict: bool = False,
     ) -> None:
+        # In a verdict each input needs a gradient; a model in training may ignore some.
+        self.strict = strict
         self.victim = victim.for_loop(attack.precision)
         self.region, self.keep_worst = region, keep_worst
         self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
@@ -122,7 +125,15 @@ class Problem:
             return state, trial
         # A NaN says nothing of the way to go; an overflow still has a sign.
         gradient = [ops.where(g == g, ops.clip(g, -1e30, 1e30), 0.0) for g in trial.gradient]
-        seen = {"had_gradient": sum(rows.total(ops.abs(each)) for each in gradient) > 0}
+        balls = self.region.balls
+        has = [rows.total(ops.abs(g) * b.mask) > 0 for g, b in zip(gradient, balls)]
+        # An input with no budget needs no gradient.
+        has = (
+            [each | ops.all(b.mask * b.epsilon == 0) for each, b in zip(has, balls)]
+            if self.strict
+            else has
+        )
+        seen = {"had_gradient": (ops.all if self.strict else ops.any)(ops.stack(has), axis=0)}
         if self.keep_worst:
             seen["had_nan"] = ops.isnan(sum(rows.total(each) for each in trial.gradient))
         state = state | {name: state[name] | seen[name] for name in seen}

@@ -35,7 +35,9 @@ class Pieces:
         def problem(batch: Tree, numbers: Tree) -> Problem:
             (x, y), (limits, settings) = batch, numbers
             region = Region(x, attack.norm, limits)
-            return Problem(attack, Victim(model, draws=draws), region, y, settings, True)
+            return Problem(
+                attack, Victim(model, draws=draws), region, y, settings, True, strict=True
+            )
 
         def start(batch: Tree, numbers: Tree, rank: Tensor, key: Tensor) -> State:
             return attack.start(problem(batch, numbers), backend.fold(key, -1), rank)

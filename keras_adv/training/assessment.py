@@ -108,8 +108,14 @@ class Candidate:
         source = source or ("sample" if run is None else run["data"])
         data = datasets.load(source, class_names=names, image_shape=runs.image_shape(model))
         test = data.test or data.train
-        if data.test is None and run is not None and run["data"] == data.name:
-            test = feed.divide(data).test  # the rest was trained on
+        if data.test is None and run is not None:
+            if run["training_labels"] == feed.fingerprint(data):
+                test = feed.divide(data).test  # the rest was trained on
+            elif run["data"] == data.name:
+                raise ValueError(
+                    f"{data.name} has changed since {path} was trained, so its test images cannot "
+                    "be told from the training ones. Pass unseen images with --data."
+                )
         assert test is not None
         if run is None:
             _check_classes(model, data, test)

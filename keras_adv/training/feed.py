@@ -1,5 +1,6 @@
 """The parts of a data set, and batches that depend on nothing but the seed and the step."""
 
+import hashlib
 import math
 from typing import NamedTuple
 
@@ -33,6 +34,13 @@ def divide(data: ImageData) -> Parts:
         test, rest = rest.subset(slice(count)), rest.subset(slice(count, None))
     count = min(math.ceil(len(rest) / 10), MOST_VALIDATION)
     return Parts(rest.subset(slice(count, None)), rest.subset(slice(count)), test)
+
+
+def fingerprint(data: ImageData) -> str | None:
+    """Knows a run's training data again after it has been moved or copied."""
+    if data.train is None:
+        return None
+    return hashlib.sha256(data.train.labels.astype("<i8").tobytes()).hexdigest()[:16]
 
 
 def limited(split: Split, count: int | None) -> Split:

@@ -69,6 +69,7 @@ class Training:
             _loss_for(own, parts.validation, len(data.class_names))
         run = {
             "data": data.name,
+            "training_labels": feed.fingerprint(data),
             "image_shape": list(data.image_shape),
             "class_names": data.class_names,
             "threat": recipe.make_attack().threat.describe(),
@@ -106,6 +107,8 @@ class Training:
             class_names=run["class_names"],
             image_shape=tuple(run["image_shape"]),
         )
+        if run["training_labels"] != feed.fingerprint(data):
+            raise ValueError(f"{data.name} is not the data that {folder} was started on.")
         run["data"] = data.name
         return cls(folder, run, feed.divide(data), cluster, (folder / runs.START, None))
 
