@@ -114,6 +114,7 @@ def with_state(step: Callable[..., Any], model: keras.Model) -> Callable[..., An
     def stateful(state: Tree, data: Tree) -> tuple[Tree, Tree]:
         others = model.non_trainable_variables
         mapping = [*zip(model.trainable_variables, state[0]), *zip(others, state[1])]
+        mapping += zip(model.metrics_variables, state[-1])
         with keras.StatelessScope(mapping) as scope:
             before = [scope.get_current_value(each) for each in others]
             logs, state = step(state, data)

@@ -112,7 +112,6 @@ class APGD(IterativeAttack):
         }
 
     def aim(self, state: State) -> OnLogits | None:
-        if not self.targets:
-            return None
-        toward = losses.lead if self.loss == "margin" else losses.targeted_dlr
-        return functools.partial(toward, rival=state["rival"])
+        if self.targets and self.loss != "margin":
+            return functools.partial(losses.targeted_dlr, rival=state["rival"])
+        return super().aim(state)

@@ -223,3 +223,5 @@ class Cascade(Ensemble):
             contest.run(self._member(Square))
             if before - len(contest.survivors) <= 0.01 * before:
                 break
+        # Left to itself, random search keeps to whichever wrong class it meets first.
+        contest.run(self._member(Square, queries=1000, targets=3))

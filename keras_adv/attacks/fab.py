@@ -1,6 +1,5 @@
 """The targeted fast adaptive boundary attack (Croce and Hein, 2020)."""
 
-import functools
 from typing import Any
 
 import keras
@@ -8,7 +7,7 @@ from keras import ops
 
 from keras_adv import arguments, backend, losses, rows
 from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import OnLogits, Problem, State, Trial
+from keras_adv.attacks.problem import Problem, State, Trial
 from keras_adv.backend import Tensor
 from keras_adv.norms import TINY
 from keras_adv.threat import Ball, Point
@@ -77,9 +76,6 @@ class FAB(IterativeAttack):
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         return problem.begin(problem.region.center, rival=problem.rival(rank))
-
-    def aim(self, state: State) -> OnLogits:
-        return functools.partial(losses.lead, rival=state["rival"])
 
     def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
         state = super().step(problem, state, index, key)

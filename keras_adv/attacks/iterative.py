@@ -1,12 +1,13 @@
 """Attacks made of a start and a repeated step, which run whole in a graph or in pieces."""
 
+import functools
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import backend, batches, rows
+from keras_adv import backend, batches, losses, rows
 from keras_adv.attacks.base import Attack
 from keras_adv.attacks.problem import OnLogits, Problem, State, Trial
 from keras_adv.attacks.search import Search
@@ -37,8 +38,8 @@ class IterativeAttack(Attack):
         raise NotImplementedError
 
     def aim(self, state: State) -> OnLogits | None:
-        """A loss on logits to take the place of the problem's own."""
-        return None
+        """A loss on logits to take the place of the problem's own: the lead of a `rival`."""
+        return functools.partial(losses.lead, rival=state["rival"]) if self.targets else None
 
     def move(
         self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
@@ -85,7 +86,9 @@ class IterativeAttack(Attack):
 
     def _checked(self, m: Any, x: Tree, y: Tree) -> Tree:
         if not backend.is_concrete(x):
-            advice = "The data is outside the attack's `bounds`. Its least and greatest values are"
+            advice = (
+                "The data is outside the `bounds` of the attack. Its least and greatest values are"
+            )
             guard = backend.refusal(*self.threat.outside(x), message=advice)
             return with_attacked(x, [ops.cast(each, "float32") + guard for each in attacked(x)])
         self.threat.check(x)

@@ -95,12 +95,13 @@ class Square(IterativeAttack):
         queries: Forward passes for each example in a run.
         first_share: The share of the input that the first squares cover.
         restarts: How many runs to take the worst of.
+        targets: If not 0, aims at this many of the likeliest wrong classes in turn.
         **kwargs: The keywords of `Attack`.
     """
 
     norms = ("inf", 2)
     uses_gradients = False
-    traced_options = ("first_share",)
+    traced_options = ("first_share", "targets")
 
     def __init__(
         self,
@@ -109,6 +110,7 @@ class Square(IterativeAttack):
         queries: int = 5000,
         first_share: float = 0.8,
         restarts: int = 1,
+        targets: int = 0,
         **kwargs: Any,
     ) -> None:
         super().__init__(epsilon, **kwargs)
@@ -117,13 +119,20 @@ class Square(IterativeAttack):
         if not 0 < first_share <= 1:
             raise ValueError(f"Expected `first_share` in (0, 1]. Received: {first_share!r}")
         self.first_share = first_share
+        self.targets = targets and arguments.check_count("targets", targets)
+        if targets and (self.targeted or self.loss is not None):
+            raise ValueError("With `targets`, leave out `targeted` and `loss`.")
+
+    @property
+    def label(self) -> str:
+        return "Square-T" if self.targets else "Square"
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         point = []
         for index, ball in enumerate(problem.region.balls):
             draw = self._stripes if ball.is_box else self._tiles
             point.append(draw(Canvas(ball), backend.fold(key, index)))
-        return problem.begin(point)
+        return problem.begin(point) | ({"rival": problem.rival(rank)} if self.targets else {})
 
     def move(
         self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
