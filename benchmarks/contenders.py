@@ -26,6 +26,25 @@ def in_batches(step, x, y, batch):
     ]
 
 
+class Stopwatch(keras.callbacks.Callback):
+    """Times the batches of a `fit`, like the peers' loops: without Keras's set-up."""
+
+    def on_train_batch_begin(self, batch, logs=None):
+        if batch == 0:
+            self.start = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.seconds = time.perf_counter() - self.start
+
+
+def timed_fit(model, *data, **options):
+    def fit():
+        model.fit(*data, **options, verbose=0, callbacks=[stopwatch := Stopwatch()])
+        return stopwatch
+
+    return fit
+
+
 def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0):
     import keras_adv as ka
 
@@ -40,7 +59,7 @@ def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0):
         y[:] = model.predict(x, verbose=0).argmax(1)  # examples that are wrong anyway are skipped
         attack = callback.attack = attack.replace(epsilon=1e-4, bounds=None)  # so are broken ones
     return {
-        "fit": lambda: wrapped.fit(x, y, batch, verbose=0),
+        "fit": timed_fit(wrapped, x, y, batch),
         "generate": lambda: attack.generate(model, x, y, batch),
         "evaluate": lambda: wrapped.evaluate(x, y, batch, verbose=0),
         "ka.evaluate": lambda: ka.evaluate(model, x, y, attack=attack, batch_size=batch),
@@ -54,7 +73,7 @@ def mix_0(*arguments):
 
 def plain_keras(work, model, x, y, batch, steps):
     model.compile(keras.optimizers.Adam(RATE), crossentropy())
-    return lambda: model.fit(x, y, batch, verbose=0)
+    return timed_fit(model, x, y, batch)
 
 
 def tensorflow_step(work, model, attack, rate=RATE, compile_all=False):
@@ -154,7 +173,7 @@ def nsl(work, model, x, y, batch, steps):
     )
     wrapped = nsl.keras.AdversarialRegularization(model, adv_config=config)
     wrapped.compile(keras.optimizers.Adam(RATE), crossentropy())
-    return lambda: wrapped.fit({model.input_names[0]: x, "label": y}, batch_size=batch, verbose=0)
+    return timed_fit(wrapped, {model.input_names[0]: x, "label": y}, batch_size=batch)
 
 
 def torchattacks(work, model, x, y, batch, steps, precision=None):
@@ -207,9 +226,9 @@ def serve():
         if line not in jobs:
             jobs[line] = prepare(*json.loads(line))
         start = time.perf_counter()
-        jobs[line]()
+        seconds = getattr(jobs[line](), "seconds", None) or time.perf_counter() - start
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-        print(json.dumps([time.perf_counter() - start, peak]), file=answers, flush=True)
+        print(json.dumps([seconds, peak]), file=answers, flush=True)
 
 
 if __name__ == "__main__":

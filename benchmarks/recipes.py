@@ -23,15 +23,14 @@ from keras_adv.training import architectures
 
 METHODS = [
     "",
-    "--epochs 3 --attack none",
-    "--epochs 3 --attack fgsm",
-    "--epochs 3 --attack nfgsm",
-    "--epochs 3",
-    "--epochs 3 --ratio 0.5",
-    "--epochs 3 --awp",
-    "--epochs 3 --objective additive",
-    "--epochs 3 --objective trades",
-    "--epochs 3 --objective mart",
+    "--epochs 2 --attack none",
+    "--epochs 2 --attack fgsm",
+    "--epochs 2 --attack nfgsm",
+    "--epochs 2",
+    "--epochs 2 --awp",
+    "--epochs 2 --objective additive",
+    "--epochs 2 --objective trades",
+    "--epochs 2 --objective mart",
 ]
 QUICK = "--epochs 2 --steps 2"
 
@@ -74,16 +73,15 @@ def usual_recipe(data, path):
 def collapse(data, count):
     """FGSM with no random start, which ends in catastrophic overfitting unless it is guarded."""
     x, y = data.train.images(), data.train.labels
-    heading("FGSM, 12 epochs, rate 0.001", "Epochs undone", "Clean", "Cascade")
-    for guarded in (False, True):
-        keras.utils.set_random_seed(0)
-        base = architectures.build("small-cnn", data.image_shape, 10)
-        model = ka.AdversarialModel(base, attack=ka.FGSM(0.1), objective=ka.Mix(1.0))
-        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        guard = ka.CollapseGuard((x[:512], y[:512]))
-        model.fit(x[512:], y[512:], 128, 12, verbose=0, callbacks=[guard] * guarded)
-        undone = [epoch + 1 for epoch in guard.collapses]
-        row("`CollapseGuard`" if guarded else "No guard", undone, *figures(base, data.test, count))
+    keras.utils.set_random_seed(0)
+    base = architectures.build("small-cnn", data.image_shape, 10)
+    model = ka.AdversarialModel(base, attack=ka.FGSM(0.1), objective=ka.Mix(1.0))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    guard = ka.CollapseGuard((x[:512], y[:512]))
+    history = model.fit(x[512:], y[512:], 128, 12, verbose=0, callbacks=[guard]).history
+    heading("Guard's figure by epoch", "Epochs undone", "Clean", "Cascade")
+    by_epoch = " ".join(f"{100 * each:.0f}" for each in history["guard_accuracy"])
+    row(by_epoch, [epoch + 1 for epoch in guard.collapses], *figures(base, data.test, count))
 
 
 def main():
@@ -98,7 +96,7 @@ def main():
     if "methods" in args.parts:
         heading("Flags", "Test images", "Clean", "Cascade", "Seconds")
         for flags in METHODS:
-            (model, seconds), count = train(args, flags), 2000 if flags else 10000
+            (model, seconds), count = train(args, flags), 1000 if flags else 10000
             row(
                 f"`{flags}`" if flags else "none",
                 f"{count:,}",
@@ -118,7 +116,7 @@ def main():
         model, seconds = train(args, QUICK)
         row(f"`train.py {QUICK}`", *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "collapse" in args.parts:
-        collapse(data, 256)
+        collapse(data, 1000)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,6 +66,7 @@ class Race:
     def __init__(self, worker, entries, rounds, work, network, batch, examples):
         def once(entry):
             # The slow peers get less to do.
+            time.sleep(0.05)  # the last contender's threads spin on for a moment
             count = max(examples // 4 // batch, 1) * batch if entry in OTHER_PEERS else examples
             return count / worker(entry.home).run(entry, work, network, batch, count, 10)[0]
 

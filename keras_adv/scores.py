@@ -135,6 +135,7 @@ class Victim:
         self.model, self.loss, self.training = model, loss, training
         self.draws, self.keep_worst, self.key = draws, keep_worst, key
         self._shortcut: Callable[[Tree], Tree] | None = None
+        self._known_outputs: str | None = None
         self.had_gradient: Tensor | None = None  # left here by the attacks that take gradients
 
     @classmethod
@@ -145,6 +146,7 @@ class Victim:
         """The same model, made ready to run many times while its weights stand still."""
         ready = copy.copy(self)
         ready._shortcut = None if self.training else graph.rewrite(self.model, precision)
+        ready._known_outputs = "logits" if graph.ends_linear(self.model) else None
         return ready
 
     def __call__(self, x: Tree, training: bool = False) -> Tree:
@@ -173,7 +175,7 @@ class Victim:
         return Scores(mean, Activations("logits"))
 
     def draw(self, x: Tree, outputs: str | None, key: Tensor | None) -> Scores:
-        activations = Activations(outputs)
+        activations = Activations(outputs or self._known_outputs)
         with activations.recording():
             return Scores(self.run(x, key), activations)
 

@@ -50,7 +50,12 @@ class IterativeAttack(Attack):
     def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
         attempt = problem.attempt_with_gradient if self.uses_gradients else problem.attempt
         trial = attempt(state["point"], key, self.aim(state))
-        return problem.fused(lambda: self.move(problem, *problem.digest(state, trial), index, key))
+
+        def move() -> State:
+            return self.move(problem, *problem.digest(state, trial), index, key)
+
+        # A move that keeps no record is too little work to repay a call of its own.
+        return problem.fused(move) if problem.keep_worst else move()
 
     def finish(self, problem: Problem, state: State, key: Tensor) -> State:
         """Tries the point that the last step led to."""
@@ -115,8 +120,11 @@ class IterativeAttack(Attack):
                 record = problem.record(
                     record, Trial(state["worst"], state["loss"], state["fooled"])
                 )
-            had_gradient = ops.logical_or(record["had_gradient"], state["had_gradient"])
-            return record | {"point": state["point"], "had_gradient": had_gradient}
+                return record | {"had_gradient": record["had_gradient"] | state["had_gradient"]}
+            return record | {
+                "point": state["point"],
+                "had_gradient": problem.has(state["gradient"]),
+            }
 
         return backend.repeat(ranks * self.restarts, run, problem.begin(problem.region.center))
 

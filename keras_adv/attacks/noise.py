@@ -104,7 +104,9 @@ class OptimizedNoise(IterativeAttack):
             problem.region.balls, trial.point, trial.gradient, state["slots"]
         ):
             noise = x - ball.center
-            moved, new = self._update(noise, -gradient * ball.mask, old, index)
+            moved, new = self._update(
+                noise, -ops.clip(gradient, -1e15, 1e15) * ball.mask, old, index
+            )
             if self._in_epsilons:
                 features = 1 if ball.is_box else math.prod(ops.shape(x)[1:])
                 moved = (

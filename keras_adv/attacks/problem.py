@@ -107,6 +107,8 @@ class Problem:
         if self.keep_worst:
             state |= {"worst": self.region.center, "loss": zeros - losses.FAR, "fooled": zeros > 0}
             state["had_nan"] = zeros > 0
+        else:
+            state["gradient"] = point
         return state
 
     def record(self, state: State, trial: Trial) -> State:
@@ -120,24 +122,28 @@ class Problem:
         return state | rows.where(worse, new, {name: state[name] for name in new})
 
     def digest(self, state: State, trial: Trial) -> tuple[State, Trial]:
-        """Notes what was wrong with the trial's gradient, and makes it finite."""
+        """Notes what was wrong with the trial's gradient, and makes it fit to follow."""
         if trial.gradient is None:
             return state, trial
         # A NaN says nothing of the way to go; an overflow still has a sign.
-        gradient = [ops.where(g == g, ops.clip(g, -1e30, 1e30), 0.0) for g in trial.gradient]
-        balls = self.region.balls
-        has = [rows.total(ops.abs(g) * b.mask) > 0 for g, b in zip(gradient, balls)]
-        # An input with no budget needs no gradient.
-        has = (
-            [each | ops.all(b.mask * b.epsilon == 0) for each, b in zip(has, balls)]
-            if self.strict
-            else has
-        )
-        seen = {"had_gradient": (ops.all if self.strict else ops.any)(ops.stack(has), axis=0)}
+        gradient = [ops.where(each == each, each, 0.0) for each in trial.gradient]
+        if not self.region.balls[0].is_box or self.keep_worst:
+            gradient = [ops.clip(each, -1e30, 1e30) for each in gradient]
         if self.keep_worst:
-            seen["had_nan"] = ops.isnan(sum(rows.total(each) for each in trial.gradient))
-        state = state | {name: state[name] | seen[name] for name in seen}
+            had_nan = ops.isnan(sum(rows.total(each) for each in trial.gradient))
+            seen = {"had_gradient": self.has(gradient), "had_nan": had_nan}
+            state = state | {name: state[name] | seen[name] for name in seen}
+        else:
+            state = state | {"gradient": gradient}  # training looks only at the last
         return state, trial._replace(gradient=gradient)
+
+    def has(self, gradient: Point) -> Tensor:
+        """Whether each example has a gradient on features that may change."""
+        balls = self.region.balls
+        has = [rows.total(ops.abs(each) * ball.mask) > 0 for each, ball in zip(gradient, balls)]
+        if self.strict:  # an input with no budget needs none
+            has = [each | ops.all(ball.mask * ball.epsilon == 0) for each, ball in zip(has, balls)]
+        return (ops.all if self.strict else ops.any)(ops.stack(has), axis=0)
 
     def fused(self, work: Callable[[], Tree]) -> Tree:
         """`work()`, compiled apart where inputs are of one shape, and large enough to repay it."""

@@ -55,6 +55,15 @@ def rewrite(model: Any, precision: str | None) -> Callable[[Tree], Tree] | None:
     return _Rewriting(graph, precision)
 
 
+def ends_linear(model: Any) -> bool:
+    """Whether each output is that of a plain Dense layer, and so cannot be probabilities."""
+    graph = internals.graph_of(model)
+    heads = [] if graph is None else [each._keras_history.operation for each in graph.outputs]
+    return bool(heads) and all(
+        type(each) is layers.Dense and each.activation is keras.activations.linear for each in heads
+    )
+
+
 def suits_xla(model: Any) -> bool:
     """Whether a model is all stock layers that XLA runs well on a CPU, even inside a loop."""
     return internals.graph_of(model) is not None and all(

@@ -43,7 +43,7 @@ def block_size(channels: int, strides: tuple[int, int]) -> int | None:
         return None
     if channels <= 4:
         return 4 if channels == 1 else 2
-    return strides[0] if backend.under_xla() else None
+    return strides[0] if backend.under_xla() or (strides[0] == 2 and channels <= 16) else None
 
 
 def convolution(
