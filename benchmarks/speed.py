@@ -117,7 +117,7 @@ def attack_table(race_of, networks, with_nsl):
     for work in ("fit", "generate"):
         for network, (batch, examples) in ((n, size) for n in networks for size in SIZES[n]):
             peers = FAST_PEERS + [Entry("cleverhans_xla")] * (network == "mlp")
-            if batch == 128 and network != "mlp" and work == "fit":
+            if batch == 128 and network == "small_cnn" and work == "fit":
                 peers = peers + OTHER_PEERS + [Entry("nsl", "nsl")] * with_nsl
             reduced = [entry._replace(bfloat16=True) for entry in FAST_PEERS]
             race = race_of(

@@ -163,7 +163,7 @@ def progress(total: int | None, label: str, verbose: bool | str) -> tqdm:
         total=total,
         desc=label,
         disable=None if verbose == "auto" else not verbose,
-        delay=2 if verbose == "auto" else 0,
+        delay=0.5 if verbose == "auto" else 0,
         leave=False,
         bar_format="{l_bar}{bar}| {elapsed}<{remaining}" if total else "{desc}: {n:.0f} examples",
     )

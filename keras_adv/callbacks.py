@@ -188,7 +188,7 @@ class ExampleGrid(keras.callbacks.Callback):
         self,
         data: Tree,
         attack: Any = None,
-        folder: str | os.PathLike[str] = "examples",
+        folder: str | os.PathLike[str] = "example_grids",
         class_names: list[str] | None = None,
     ) -> None:
         super().__init__()

@@ -20,6 +20,11 @@ class AdversarialMetrics(internals.CompileMetrics):
         )
         super().__init__(metrics, weighted, output_names=clean.output_names)
         self.name = PREFIX + clean.name
+        self.updates = 0  # calls in Python, by which a step that misuses them is caught
+
+    def update_state(self, y_true: Tree, y_pred: Tree, sample_weight: Tree = None) -> None:
+        self.updates += 1
+        super().update_state(y_true, y_pred, sample_weight)
 
     def build(self, y_true: Tree, y_pred: Tree) -> None:
         super().build(y_true, y_pred)

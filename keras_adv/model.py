@@ -177,17 +177,17 @@ class AdversarialModel(keras.Model):
         """The model that makes the predictions: the base of a wrapper, and else this one."""
         return self.base if self._is_wrapper else self
 
-    def _plain(self, method: str) -> Callable[..., Any]:
+    def _method_of_plain(self, method: str) -> Callable[..., Any]:
         return getattr(self.base if self._is_wrapper else super(), method)
 
     def summary(self, *args: Any, **kwargs: Any) -> None:
-        self._plain("summary")(*args, **kwargs)
+        self._method_of_plain("summary")(*args, **kwargs)
 
     def get_layer(self, *args: Any, **kwargs: Any) -> keras.Layer:
-        return self._plain("get_layer")(*args, **kwargs)
+        return self._method_of_plain("get_layer")(*args, **kwargs)
 
     def export(self, *args: Any, **kwargs: Any) -> None:
-        self._plain("export")(*args, **kwargs)
+        self._method_of_plain("export")(*args, **kwargs)
 
     # Attacking
 
@@ -300,8 +300,23 @@ class AdversarialModel(keras.Model):
             return super().make_train_function(force)
 
     def make_test_function(self, force: bool = False) -> Any:
+        test_step = self.test_step
+
         # A new function each time, or JAX would reuse its trace of an earlier attack.
-        with internals.lent(self, test_step=distribution.step_for(self, self.test_step)):
+        def supervised(*arguments: Tree) -> Any:
+            twins = self._own.twins
+            updates = twins and twins.updates
+            with _in_step() as step:
+                result = test_step(*arguments)
+            if not step.perturbed and updates != (twins and twins.updates):
+                raise ValueError(
+                    f"{type(self).__name__}.test_step gives clean rows to the `adv_` metrics. Call "
+                    "`super().test_step(...)`, or update metrics with `self.compute_metrics(...)`."
+                )
+            return result
+
+        step = distribution.step_for(self, backend.with_state(supervised, self))
+        with internals.lent(self, test_step=step):
             return super().make_test_function(force)
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:

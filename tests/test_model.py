@@ -330,6 +330,20 @@ def test_no_gradient_stops_training_and_evaluate():
             run(*table(), verbose=0)
 
 
+@only_on("tensorflow", "torch")
+def test_a_test_step_cannot_pass_clean_figures_off_as_adversarial():
+    class FromTheGuide(Net):
+        def test_step(self, data):
+            for metric in self.metrics[1:]:
+                metric.update_state(data[1], self(data[0]))
+            return {metric.name: metric.result() for metric in self.metrics}
+
+    model = FromTheGuide(attack=ka.FGSM(0.1))
+    model.compile("sgd", SPARSE, metrics=["accuracy"])
+    with pytest.raises(ValueError, match="clean rows"):
+        model.evaluate(*table(), verbose=0)
+
+
 def test_a_head_that_starts_at_zero_is_no_fault():
     base = keras.Sequential(
         [keras.Input((6,)), layers.Dense(3, "softmax", kernel_initializer="zeros")]

@@ -132,8 +132,6 @@ class Contest:
         stage = judge.stages.setdefault(label, Stage(_kind(attack), attack.threat.describe()))
         if not len(rows):
             return None
-        if self.bar is not None:
-            self.bar.set_description(label)
         x, y, outcome = batches.take(self.x, rows), self.y[rows], None
         if attack.loss is not None and attack.loss not in losses.ON_LOGITS:
             y = batches.take(self.given_y, rows)  # a Keras loss wants labels in its own form
@@ -141,7 +139,9 @@ class Contest:
             random = judge.random if attack.seed is None else None
             draws = DRAWS if judge.is_random else 1
             search = Search(attack, judge.model, judge.batch_size, True, draws, random)
-            outcome = search.run(x, y) if rank is None else search.once(x, y, rank)
+            is_shown = self.bar is not None and not self.bar.disable
+            with batches.progress(len(rows), label, is_shown and "auto") as bar:
+                outcome = search.run(x, y, bar) if rank is None else search.once(x, y, rank, bar)
             point = outcome.worst
             if attack.uses_gradients:
                 stage.blind += int(np.sum(~outcome.had_gradient & ~outcome.fooled))
