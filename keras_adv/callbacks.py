@@ -54,7 +54,8 @@ class AdversarialAccuracy(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         report = _score(self.model, self.data, self.attack, self.batch_size)
-        findings.warn(each for each in report.findings if each.code != "chance_accuracy")
+        doubts = [each for each in report.findings if each.code != "chance_accuracy"]
+        findings.warn(doubts, "`robust_accuracy`")
         logs.update(clean_accuracy=report.clean_accuracy, robust_accuracy=report.robust_accuracy)
 
 

@@ -158,5 +158,5 @@ def robustness_curve(
             if epsilon > 0:
                 play(contest, attacks[epsilon])
             robust[epsilon] += len(contest.survivors)
-    findings.warn(findings.of_stages(evaluation.judge))
+    findings.warn(findings.of_stages(evaluation.judge), "Some points of the curve")
     return {epsilon: count / total for epsilon, count in robust.items()}

@@ -156,7 +156,7 @@ def of_huge_budget(contest: Contest, threat: Threat) -> Iterator[Finding]:
         )
 
 
-def warn(findings: Iterable[Finding]) -> None:
+def warn(findings: Iterable[Finding], subject: str) -> None:
     """For results that are bare numbers, with no report to carry a finding."""
     for finding in findings:
-        warnings.warn(f"This robustness figure may be too high. {finding}", stacklevel=3)
+        warnings.warn(f"{subject} may be too high. {finding}", stacklevel=3)
