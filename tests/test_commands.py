@@ -272,9 +272,17 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes_exactly(
     assert_same_weights(runs.open_model("run")[0], runs.open_model(run)[0])
 
 
+@pytest.fixture
+def children_hear_ctrl_c():
+    """A background job ignores SIGINT and hands that on, unless it has a handler."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 @pytest.mark.slow
-def test_real_kills(small):
-    flags = ["--data", small, "--epochs", "30", *QUICK]
+def test_real_kills(small, children_hear_ctrl_c):
+    flags = ["--data", small, "--epochs", "20", *QUICK]
     assert main(["train", *flags, "--out", "whole"]) == 0
     moments = [
         ("run.json", signal.SIGKILL),
