@@ -207,7 +207,11 @@ def test_two_inputs_and_two_weighted_heads(as_dicts):
 @pytest.mark.parametrize(
     ("units", "activation", "loss", "labels"),
     [
-        (3, "softmax", keras.losses.SparseCategoricalCrossentropy(ignore_class=2), (4, 4)),
+        pytest.param(
+            *(3, "softmax", keras.losses.SparseCategoricalCrossentropy(ignore_class=2), (4, 4)),
+            marks=only_on("tensorflow", "jax"),  # on torch, Keras's own loss fails going backward
+        ),
+        (3, "softmax", "categorical_crossentropy", (4, 4, 3)),
         (1, "sigmoid", "binary_crossentropy", (4, 4, 1)),
         (
             3,
@@ -225,6 +229,7 @@ def test_per_pixel_losses_are_attacked_along_their_own_gradient(units, activatio
     random = np.random.default_rng(0)
     x = random.uniform(0.2, 0.8, (4, 4, 4, 2)).astype("float32")
     y = random.integers(5 - len(labels), size=(4, *labels)).astype("float32")
+    y = np.eye(3, dtype="float32")[y.argmax(-1)] if loss == "categorical_crossentropy" else y
     loss_of = keras.losses.get(loss)
     slope = backend.gradient(lambda p: (ops.sum(loss_of(y, base(p[0]))), ()), [ops.array(x)])[2][0]
     model = wrap(base, loss=loss)
