@@ -422,7 +422,7 @@ def test_perturb_refuses_what_generate_refuses():
     inputs = keras.Input((6,))
     graph = keras.Model(inputs, model(ka.FGSM(0.1, model=model)(inputs)))
     graph.compile("sgd", "mse", jit_compile="auto" if backend.NAME == "jax" else False)
-    with pytest.raises(Exception, match="outside the .*bounds"):
+    with pytest.raises(Exception, match=r"outside the .*bounds"):
         float(graph.train_on_batch(255 * x, x[:, 0]))
 
 
