@@ -2,17 +2,21 @@
 
 import inspect
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import keras
 
 
-def remember(instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Call from `__new__`. Keeps the constructor's arguments by name."""
-    parameters = list(inspect.signature(type(instance).__init__).parameters.values())[1:]
-    names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
-    # In a namespace, Keras neither tracks the layers among them nor saves their weights again.
-    object.__setattr__(instance, "_made_with", SimpleNamespace(**dict(zip(names, args)), **kwargs))
+class Remembered:
+    """Keeps the constructor's arguments by name."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        parameters = list(inspect.signature(cls.__init__).parameters.values())[1:]
+        names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
+        # In a namespace, Keras neither tracks the layers among them nor saves their weights again.
+        vars(instance)["_made_with"] = SimpleNamespace(**dict(zip(names, args)), **kwargs)
+        return instance
 
 
 def recall(instance: Any) -> dict[str, Any]:

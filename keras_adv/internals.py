@@ -54,10 +54,14 @@ def graph_of(model: Any) -> keras.Model | None:
     return model if model.__class__.call is Functional.call else None
 
 
+def own_seed_states(model: Any) -> list[keras.Variable]:
+    return [each.state for layer in layers_of(model) for each in layer._seed_generators]
+
+
 def seed_states(model: Any) -> list[keras.Variable]:
-    generators = [each for layer in layers_of(model) for each in layer._seed_generators]
-    generators.append(global_state.get_global_attribute("global_seed_generator"))
-    return [each.state for each in generators if each is not None]
+    """All that the model may draw from: its own generators, and Keras's global one."""
+    shared = global_state.get_global_attribute("global_seed_generator")
+    return [*own_seed_states(model), *([] if shared is None else [shared.state])]
 
 
 @contextlib.contextmanager

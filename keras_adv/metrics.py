@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_adv import internals
-from keras_adv.backend import Tree
+from keras_adv import internals, mixing
+from keras_adv.backend import Tensor, Tree
 
 PREFIX = "adv_"
 
@@ -39,6 +39,68 @@ class AdversarialMetrics(internals.CompileMetrics):
             is_group = isinstance(value, dict)
             results[name] = {PREFIX + k: v for k, v in value.items()} if is_group else value
         return results
+
+
+class TwinMetricsModel(keras.Model):
+    """The part of `AdversarialModel` that gives clean and attacked rows their own metrics."""
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        super().compile(*args, **kwargs)
+        clean = self._compile_metrics
+        self._own.twins = None if clean is None else AdversarialMetrics(clean)
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        if type(self).compile is not TwinMetricsModel.compile:
+            return super().compile_from_config(config)
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        if self.built and self.optimizer is not None:
+            self.optimizer.build(self.trainable_variables)
+        return None
+
+    @property
+    def metrics(self) -> list[keras.metrics.Metric]:
+        found = list(super().metrics)
+        if self.base is not None:
+            found += self.base._metrics  # the trackers that its own `compute_loss` updates
+        return found + ([] if self._own.twins is None else [self._own.twins])
+
+    def compute_metrics(
+        self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
+    ) -> dict[str, Tensor]:
+        if self._own.twins is None:
+            return self.get_metrics_result()
+        step = mixing.current_step.get() or mixing.Step()
+        if step.batch is not None:
+            parts = step.batch.clean, step.batch.attacked
+        elif any(each is attacked for each in keras.tree.flatten(x) for attacked in step.perturbed):
+            parts = None, mixing.ALL
+        else:
+            parts = mixing.ALL, None
+        left_out: set[str] = set()
+        for metrics, part in zip((self._compile_metrics, self._own.twins), parts):
+            if not metrics.built:
+                metrics.build(y, y_pred)
+            if part is None:
+                left_out.update(metrics.result())
+            else:
+                metrics.update_state(*mixing.pick((y, y_pred, sample_weight), part))
+        return {k: v for k, v in self.get_metrics_result().items() if k not in left_out}
+
+    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
+        results = self.get_metrics_result()
+        if isinstance(logs, dict) and set(logs) <= set(results):
+            results = {name: results[name] for name in results if name in logs}
+            return internals.pythonify_logs(results)
+        return logs
+
+    def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
+        """Plain Keras's list, and then the twins in the same order."""
+        twins = {k.removeprefix(PREFIX): v for k, v in logs.items() if k.startswith(PREFIX)}
+        others = {k: v for k, v in logs.items() if not k.startswith(PREFIX)}
+        flatten = super()._flatten_metrics_in_order
+        values = [flatten(each) for each in (others, twins)]
+        values = [v for each in values for v in (each if isinstance(each, list) else [each])]
+        return values[0] if len(values) == 1 else values
 
 
 def _fresh(metric: Any) -> Any:

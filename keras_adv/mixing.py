@@ -1,5 +1,7 @@
 """The batch that a step trains on: which of its rows are clean and which are attacked."""
 
+import contextlib
+import contextvars
 import dataclasses
 from collections.abc import Callable
 
@@ -23,6 +25,21 @@ class Batch:
     attacked: slice | Tensor | None
     is_paired: bool = False
     activations: Activations = dataclasses.field(default_factory=Activations)
+
+
+@dataclasses.dataclass
+class Step:
+    """What the step now being traced has done. Each replica's thread has its own."""
+
+    batch: Batch | None = None
+    perturbed: list[Tensor] = dataclasses.field(default_factory=list)
+
+
+current_step: contextvars.ContextVar[Step | None] = contextvars.ContextVar("step", default=None)
+
+
+def in_step() -> contextlib.AbstractContextManager[Step]:
+    return internals.holding(current_step, current_step.get() or Step())
 
 
 def pick(data: Tree, which: slice | Tensor) -> Tree:

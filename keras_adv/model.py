@@ -2,7 +2,6 @@
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -15,8 +14,8 @@ from keras_adv import arguments, backend, distribution, internals, losses, mixin
 from keras_adv.attacks.base import Attack, check_for_true_labels, scaled_epsilon
 from keras_adv.attacks.gradient import PGD
 from keras_adv.backend import Tensor, Tree
-from keras_adv.metrics import PREFIX, AdversarialMetrics
-from keras_adv.monitor import STEPS_BEFORE_BLAME, Monitor, Watch, step_variable
+from keras_adv.metrics import TwinMetricsModel
+from keras_adv.monitor import Monitor, MonitoredModel, step_variable
 from keras_adv.objectives import Mix, Objective, Pass
 from keras_adv.scores import Activations, Loss, Scores, Victim
 from keras_adv.weight_perturbation import loss_at_worst_weights
@@ -24,22 +23,7 @@ from keras_adv.weight_perturbation import loss_at_worst_weights
 _SETTINGS = ("attack", "objective", "validation_attack", "batch_statistics")
 
 
-@dataclasses.dataclass
-class _Step:
-    """What the step now being traced has done. Each replica's thread has its own."""
-
-    batch: mixing.Batch | None = None
-    perturbed: list[Tensor] = dataclasses.field(default_factory=list)
-
-
-_step: contextvars.ContextVar[_Step | None] = contextvars.ContextVar("step", default=None)
-
-
 _penalties_are_hidden = contextvars.ContextVar("penalties_are_hidden", default=False)
-
-
-def _in_step() -> contextlib.AbstractContextManager[_Step]:
-    return internals.holding(_step, _step.get() or _Step())
 
 
 def _without_penalties() -> contextlib.AbstractContextManager[bool]:
@@ -48,7 +32,7 @@ def _without_penalties() -> contextlib.AbstractContextManager[bool]:
 
 
 @keras.saving.register_keras_serializable("keras_adv")
-class AdversarialModel(keras.Model):
+class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
     """Trains a model on adversarial examples. Wrap one, or subclass this and write `call`.
 
     Args:
@@ -64,11 +48,6 @@ class AdversarialModel(keras.Model):
     """
 
     _own: SimpleNamespace
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        instance = super().__new__(cls)
-        arguments.remember(instance, args, kwargs)
-        return instance
 
     def __init__(
         self,
@@ -194,7 +173,7 @@ class AdversarialModel(keras.Model):
     def perturb(self, x: Tree, y: Tree = None) -> Tree:
         """The training attack on a batch of tensors."""
         x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
-        if _step.get() is None:
+        if mixing.current_step.get() is None:
             if backend.is_concrete(x):
                 self.attack.threat.check(x)
             if self.compiled and y is not None:
@@ -234,7 +213,7 @@ class AdversarialModel(keras.Model):
 
     def _attack_with(self, attack: Attack, victim: Victim, x: Tree, y: Tree) -> Tree:
         result = attack.perturb(victim, x, y)
-        if step := _step.get():
+        if step := mixing.current_step.get():
             self.monitor.note_gradient(victim.had_gradient)
             step.perturbed += keras.tree.flatten(result)
         return result
@@ -264,7 +243,7 @@ class AdversarialModel(keras.Model):
             *state, data = arguments
             data = keras.utils.unpack_x_y_sample_weight(rows.each(_as_tensor, data))
             self._symbolic_build(data_batch=data)
-            with _in_step() as step:
+            with mixing.in_step() as step:
                 step.batch = batch = make_batch(data)
                 with batch.activations.recording():
                     return keras_step(*state, batch.data)
@@ -279,7 +258,7 @@ class AdversarialModel(keras.Model):
             data = rows.each(_as_tensor, arguments[-1])
             self._symbolic_build(data_batch=data)
             x = keras.utils.unpack_x_y_sample_weight(data)[0]
-            with _in_step() as step:
+            with mixing.in_step() as step:
                 result = train_step(*arguments[:-1], data)
             self.ramp.assign_add(ops.stack([self.ramp[1], 0.0]))
             if step.batch is None and not step.perturbed:
@@ -306,7 +285,7 @@ class AdversarialModel(keras.Model):
         def supervised(*arguments: Tree) -> Any:
             twins = self._own.twins
             updates = twins and twins.updates
-            with _in_step() as step:
+            with mixing.in_step() as step:
                 result = test_step(*arguments)
             if not step.perturbed and updates != (twins and twins.updates):
                 raise ValueError(
@@ -355,7 +334,7 @@ class AdversarialModel(keras.Model):
     ) -> Tensor:
         """Keras's step calls this, and this calls `compute_loss` on each part of the batch."""
         own_loss = functools.partial(super()._compute_loss, training=training)
-        batch = getattr(_step.get(), "batch", None)
+        batch = getattr(mixing.current_step.get(), "batch", None)
         perturbs_weights = training and self.objective.weight_perturbation
         if batch is None or not (batch.is_paired or perturbs_weights):
             return own_loss(x, y, y_pred, sample_weight)
@@ -386,117 +365,6 @@ class AdversarialModel(keras.Model):
     @property
     def losses(self) -> list[Tensor]:
         return [ops.zeros(())] if _penalties_are_hidden.get() else super().losses
-
-    # Metrics
-
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        super().compile(*args, **kwargs)
-        clean = self._compile_metrics
-        self._own.twins = None if clean is None else AdversarialMetrics(clean)
-
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        if type(self).compile is not AdversarialModel.compile:
-            return super().compile_from_config(config)
-        self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.built and self.optimizer is not None:
-            self.optimizer.build(self.trainable_variables)
-        return None
-
-    @property
-    def metrics(self) -> list[keras.metrics.Metric]:
-        found = list(super().metrics)
-        if self.base is not None:
-            found += self.base._metrics  # the trackers that its own `compute_loss` updates
-        return found + ([] if self._own.twins is None else [self._own.twins])
-
-    def compute_metrics(
-        self, x: Tree, y: Tree, y_pred: Tree, sample_weight: Tree = None
-    ) -> dict[str, Tensor]:
-        if self._own.twins is None:
-            return self.get_metrics_result()
-        step = _step.get() or _Step()
-        if step.batch is not None:
-            parts = step.batch.clean, step.batch.attacked
-        elif any(each is attacked for each in keras.tree.flatten(x) for attacked in step.perturbed):
-            parts = None, mixing.ALL
-        else:
-            parts = mixing.ALL, None
-        left_out: set[str] = set()
-        for metrics, part in zip((self._compile_metrics, self._own.twins), parts):
-            if not metrics.built:
-                metrics.build(y, y_pred)
-            if part is None:
-                left_out.update(metrics.result())
-            else:
-                metrics.update_state(*mixing.pick((y, y_pred, sample_weight), part))
-        return {k: v for k, v in self.get_metrics_result().items() if k not in left_out}
-
-    def _get_metrics_result_or_logs(self, logs: Any) -> Any:
-        results = self.get_metrics_result()
-        if isinstance(logs, dict) and set(logs) <= set(results):
-            results = {name: results[name] for name in results if name in logs}
-            return internals.pythonify_logs(results)
-        return logs
-
-    def _flatten_metrics_in_order(self, logs: dict[str, Any]) -> Any:
-        """Plain Keras's list, and then the twins in the same order."""
-        twins = {k.removeprefix(PREFIX): v for k, v in logs.items() if k.startswith(PREFIX)}
-        others = {k: v for k, v in logs.items() if not k.startswith(PREFIX)}
-        flatten = super()._flatten_metrics_in_order
-        values = [flatten(each) for each in (others, twins)]
-        values = [v for each in values for v in (each if isinstance(each, list) else [each])]
-        return values[0] if len(values) == 1 else values
-
-    # Entry points, which raise what the steps recorded
-
-    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        try:
-            return self._watched(super().fit, args, kwargs)
-        finally:
-            self.ramp.assign([1.0, 0.0])
-
-    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("_use_cached_eval_dataset"):  # validation, which `fit` is watching
-            return super().evaluate(*args, **kwargs)
-        return self._watched(super().evaluate, args, kwargs)
-
-    def _watched(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = arguments.bind(method, args, kwargs)
-        callbacks, watch = call.arguments.get("callbacks"), Watch()
-        if isinstance(callbacks, keras.callbacks.CallbackList):
-            watch.set_model(self)
-            others = [each for each in callbacks.callbacks if not isinstance(each, Watch)]
-            callbacks.callbacks = [watch, *others]
-        else:
-            call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
-        self.monitor.begin(self)
-        try:
-            return method(*call.args, **call.kwargs)
-        finally:
-            # On JAX, Keras empties the variables before a step, and loses them if tracing raises.
-            for variable, value in vars(self._own).pop("purged", ()):
-                if variable._value is None:
-                    variable._value = value
-
-    def _purge_model_variables(self, **which: bool) -> None:
-        variables = [
-            *self.variables,
-            *self.metrics_variables,
-            *getattr(self.optimizer, "variables", ()),
-        ]
-        self._own.purged = [(each, each._value) for each in variables]
-        super()._purge_model_variables(**which)
-
-    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().train_on_batch(*args, **kwargs)
-        self.monitor.check(self, STEPS_BEFORE_BLAME)
-        return result
-
-    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        self.monitor.begin(self)
-        result = super().test_on_batch(*args, **kwargs)
-        self.monitor.check(self)
-        return result
 
     # Saving
 

@@ -1,12 +1,15 @@
 """Faults that a compiled step cannot raise: XLA drops assertions, so they are counted there."""
 
 import warnings
+from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
+from keras_adv import arguments
 from keras_adv.backend import Tensor, Tree
 from keras_adv.internals import layers_of
 from keras_adv.metrics import PREFIX
@@ -141,3 +144,58 @@ class Watch(keras.callbacks.Callback):
                     "`keras_adv.callbacks.CollapseGuard`.",
                     stacklevel=2,
                 )
+
+
+class MonitoredModel(keras.Model):
+    """The entry points of `AdversarialModel`, which raise what its steps recorded."""
+
+    _own: SimpleNamespace
+
+    def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        try:
+            return self._watched(super().fit, args, kwargs)
+        finally:
+            self.ramp.assign([1.0, 0.0])
+
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("_use_cached_eval_dataset"):  # validation, which `fit` is watching
+            return super().evaluate(*args, **kwargs)
+        return self._watched(super().evaluate, args, kwargs)
+
+    def _watched(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = arguments.bind(method, args, kwargs)
+        callbacks, watch = call.arguments.get("callbacks"), Watch()
+        if isinstance(callbacks, keras.callbacks.CallbackList):
+            watch.set_model(self)
+            others = [each for each in callbacks.callbacks if not isinstance(each, Watch)]
+            callbacks.callbacks = [watch, *others]
+        else:
+            call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
+        self.monitor.begin(self)
+        try:
+            return method(*call.args, **call.kwargs)
+        finally:
+            # On JAX, Keras empties the variables before a step, and loses them if tracing raises.
+            for variable, value in vars(self._own).pop("purged", ()):
+                if variable._value is None:
+                    variable._value = value
+
+    def _purge_model_variables(self, **which: bool) -> None:
+        variables = [
+            *self.variables,
+            *self.metrics_variables,
+            *getattr(self.optimizer, "variables", ()),
+        ]
+        self._own.purged = [(each, each._value) for each in variables]
+        super()._purge_model_variables(**which)
+
+    def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().train_on_batch(*args, **kwargs)
+        self.monitor.check(self, STEPS_BEFORE_BLAME)
+        return result
+
+    def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
+        self.monitor.begin(self)
+        result = super().test_on_batch(*args, **kwargs)
+        self.monitor.check(self)
+        return result

@@ -67,7 +67,7 @@ def _divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
     return ops.sum(ops.exp(clean) * (clean - adversarial), axis=-1)
 
 
-class Objective:
+class Objective(arguments.Remembered):
     """The base of all objectives. A new one overrides `loss`, and perhaps `attack_loss`.
 
     Args:
@@ -76,11 +76,6 @@ class Objective:
     """
 
     weight_perturbation = 0.0
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        instance = super().__new__(cls)
-        arguments.remember(instance, args, kwargs)
-        return instance
 
     def __init__(self, *, weight_perturbation: float = 0.0) -> None:
         check_size("weight_perturbation", weight_perturbation)

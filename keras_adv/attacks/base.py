@@ -6,13 +6,12 @@ import dataclasses
 from typing import Any, Self
 
 import keras
-import numpy as np
 from keras import ops
 
 from keras_adv import arguments, backend, batches, internals, losses
+from keras_adv.attacks.adversary import Adversary
 from keras_adv.backend import Tensor, Tree
 from keras_adv.threat import Threat, attacked, with_attacked
-from keras_adv.verdicts import check_task
 
 _epsilon_scale: contextvars.ContextVar[Tensor] = contextvars.ContextVar("scale", default=None)
 
@@ -22,7 +21,7 @@ def scaled_epsilon(factor: Tensor) -> contextlib.AbstractContextManager[Tensor]:
     return internals.holding(_epsilon_scale, factor)
 
 
-class Attack(keras.layers.Layer):
+class Attack(Adversary, keras.layers.Layer):
     """The base of all attacks. A new one overrides `perturb`.
 
     Args:
@@ -44,11 +43,6 @@ class Attack(keras.layers.Layer):
     stays_within_epsilon = True
     starts_at_input = False
     runs_in_pieces = False
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        instance = super().__new__(cls, *args, **kwargs)
-        arguments.remember(instance, args, kwargs)
-        return instance
 
     def __init__(
         self,
@@ -109,15 +103,6 @@ class Attack(keras.layers.Layer):
     def mask(self) -> Any:
         return self._threat.mask
 
-    @property
-    def label(self) -> str:
-        """The attack's name in a report."""
-        return type(self).__name__
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some arguments changed."""
-        return type(self)(**{**arguments.recall(self), **changes})
-
     def shared_keywords(self) -> dict[str, Any]:
         """The keywords that give another attack this one's threat model."""
         fields = dataclasses.fields(Threat)
@@ -131,19 +116,7 @@ class Attack(keras.layers.Layer):
         """
         raise NotImplementedError(f"{type(self).__name__} must implement `perturb(m, x, y)`.")
 
-    def generate(
-        self,
-        m: Any,
-        x: Tree,
-        y: Tree = None,
-        batch_size: int | None = None,
-        verbose: bool | str = "auto",
-    ) -> Tree:
-        """Attacks NumPy data in compiled batches, and returns each example's worst iterate."""
-        return generate(self, m, x, y, batch_size, verbose)
-
     def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
-        """A function from a block of NumPy examples to their attacked inputs."""
         attack = self if self.seed is None else self.replace()
         perturb = backend.compiled(
             lambda x, y: attacked(attack.perturb(m, x, y)),
@@ -183,26 +156,6 @@ class Attack(keras.layers.Layer):
         attack = cls(**keywords)
         attack.name = name
         return attack
-
-
-def generate(
-    attack: Any, m: Any, x: Tree, y: Tree, batch_size: int | None, verbose: bool | str
-) -> Tree:
-    """Checks NumPy data and hands it, block by block, to an attack or an ensemble."""
-    x, y = batches.as_arrays(x, y)
-    attack.threat.check(x)
-    size = batches.batch_size(batch_size, x)
-    results = batches.float_copies(attacked(x))
-    if batches.length(x):
-        check_task(m, x, y, attack.loss, attack.outputs, size)
-        attack_block = attack.block_attack(m, size)
-        with batches.progress(batches.length(x), attack.label, verbose) as bar:
-            for block in batches.blocks(x, size):
-                for result, new in zip(results, attack_block(*batches.take((x, y), block), bar)):
-                    # Where nothing moved, float64 data keeps its last digits.
-                    moved = new != result[block].astype("float32", copy=False)
-                    np.copyto(result[block], new, where=moved)
-    return with_attacked(x, results)
 
 
 def check_for_true_labels(attack: Any, name: str, judges: bool) -> None:

@@ -1,12 +1,12 @@
 """Ensembles: several attacks in turn, each on the examples that the others left."""
 
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from keras_adv import arguments, batches
+from keras_adv import batches
+from keras_adv.attacks.adversary import Adversary
 from keras_adv.attacks.apgd import APGD
-from keras_adv.attacks.base import generate
 from keras_adv.attacks.contest import Contest, Judge
 from keras_adv.attacks.fab import FAB
 from keras_adv.attacks.gradient import FGSM
@@ -17,15 +17,8 @@ from keras_adv.threat import Threat
 TARGETS = 9
 
 
-class Ensemble:
+class Ensemble(Adversary):
     """Takes `epsilon`, `norm`, `bounds`, `mask`, `outputs` and `seed` as `Attack` does."""
-
-    loss = None
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        instance = super().__new__(cls)
-        arguments.remember(instance, args, kwargs)
-        return instance
 
     def __init__(
         self,
@@ -37,36 +30,25 @@ class Ensemble:
         outputs: str | None = None,
         seed: int | None = None,
     ) -> None:
-        self.threat = Threat(epsilon, norm, bounds, mask)
+        self._threat = Threat(epsilon, norm, bounds, mask)
         self.epsilon, self.norm, self.bounds, self.mask = epsilon, self.threat.norm, bounds, mask
-        self.outputs, self.seed, self.label = outputs, seed, type(self).__name__
+        self.outputs, self.seed = outputs, seed
         if self.norm == 1:
             raise ValueError(
                 f'Expected `norm` to be "inf" or 2 for {self.label}; PGD also takes 1.'
             )
         self._member(APGD)  # checks the rest
 
+    @property
+    def threat(self) -> Threat:
+        return self._threat
+
     def _member(self, attack: Any, **options: Any) -> Any:
         # With no seed of its own, a member draws afresh from the evaluation's stream each time.
         return attack(**vars(self.threat), outputs=self.outputs, **options)
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some arguments changed."""
-        return type(self)(**{**arguments.recall(self), **changes})
-
     def play(self, contest: Contest) -> None:
         raise NotImplementedError
-
-    def generate(
-        self,
-        m: Any,
-        x: Tree,
-        y: Tree = None,
-        batch_size: int | None = None,
-        verbose: bool | str = "auto",
-    ) -> Tree:
-        """A misclassified input for each example where one is found, and else the nearest miss."""
-        return generate(self, m, x, y, batch_size, verbose)
 
     def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
         def attack_block(x: Tree, y: Tree, bar: Any) -> list[np.ndarray]:

@@ -38,7 +38,11 @@ def add_threat(parser: argparse.ArgumentParser, default: str) -> None:
     add = parser.add_argument
     add("--epsilon", type=fraction, help=f"the budget, a share of the pixel range ({default})")
     add("--norm", choices=("inf", "2", "1"), help="default: inf, or the run's")
-    add(
+    add_input_range(parser)
+
+
+def add_input_range(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
         "--input-range",
         nargs=2,
         type=float,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from keras_adv.cli.arguments import fraction
+from keras_adv.cli.arguments import add_input_range, fraction
 
 if TYPE_CHECKING:
     from keras_adv.attacks.base import Attack
@@ -52,13 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--loss", choices=("crossentropy", "margin"), help="what the attack maximises")
     add("--optimizer", metavar="NAME", help="a Keras optimizer for optimized-noise, such as sgd")
     add("--learning-rate", type=fraction, metavar="R", help="its rate, on pixels in [0, 1]")
-    add(
-        "--input-range",
-        nargs=2,
-        type=float,
-        metavar=("LOW", "HIGH"),
-        help="the pixel range that a .keras file expects (default: 0 1)",
-    )
+    add_input_range(parser)
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
     add(
         "--out",

@@ -39,8 +39,7 @@ class Keeper(keras.callbacks.Callback):
         return len(self.facts["history"])
 
     def _state(self, model: keras.Model) -> list[keras.Variable]:
-        seeds = [g.state for layer in internals.layers_of(model) for g in layer._seed_generators]
-        return [*model.weights, *seeds, *model.optimizer.variables]
+        return [*model.weights, *internals.own_seed_states(model), *model.optimizer.variables]
 
     def restore(self, model: keras.Model) -> None:
         if self.arrays:
