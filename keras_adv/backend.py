@@ -3,6 +3,7 @@
 Only the backend in use is imported.
 """
 
+import contextlib
 import functools
 import secrets
 import sys
@@ -80,7 +81,7 @@ def compiled(
         return function
     variables = [*reads, *writes]
 
-    @jax.jit
+    @jit
     def pure(values: list[Tensor], *arguments: Tree) -> tuple[Tree, list[Tensor]]:
         with keras.StatelessScope(list(zip(variables, values))):
             return function(*arguments), [variable.value for variable in writes]
@@ -92,6 +93,37 @@ def compiled(
         return result
 
     return call
+
+
+def jit(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
+    """`jax.jit`, with the faster of XLA's two kinds of convolution on a CPU."""
+    inner = jax.jit(function, **options)
+    outer = jax.jit(function, compiler_options=_compiler_options(), **options)
+
+    def call(*arguments: Tree) -> Tree:
+        # Only the outermost function may have options.
+        is_inner = any(isinstance(each, jax.core.Tracer) for each in jax.tree.leaves(arguments))
+        return (inner if is_inner else outer)(*arguments)
+
+    return call
+
+
+@functools.cache
+def _compiler_options() -> dict[str, str] | None:
+    """Keeps YNNPACK to matrix products: its convolutions take two to ten times as long."""
+    options = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+    try:
+        jax.jit(abs).lower(0.0).compile(options)
+    except jax.errors.JaxRuntimeError:  # the option is experimental, and not in every release
+        return None
+    return options if on_cpu() else None
+
+
+def tuning_steps() -> contextlib.AbstractContextManager[None]:
+    """Within this block, Keras compiles a JAX step with `jit`."""
+    if NAME == "jax" and (trainer := internals.jax_trainer()).jit is jax.jit:
+        return internals.lent(trainer, jit=jit)
+    return contextlib.nullcontext()
 
 
 def fused(function: Callable[..., Tree]) -> Callable[..., Tree]:
@@ -148,6 +180,10 @@ def on_cpu() -> bool:
     return not torch.cuda.is_available()
 
 
+def has_several_devices() -> bool:
+    return NAME == "tensorflow" and len(tf.config.list_logical_devices()) > 1
+
+
 def under_xla() -> bool:
     if NAME == "tensorflow":
         return bool(tf.__internal__.get_enclosing_xla_context())
@@ -170,6 +206,13 @@ def repeat(
         body = jax.jit(body) if count > 1 else body  # traced once, however often it runs
     if NAME == "tensorflow" and is_traced() and not unroll:
         shapes = tf.nest.map_structure(lambda each: each.shape, state)
+
+        if on_cpu() and not under_xla():
+            # Within a loop's own graph, TensorFlow often misses oneDNN's gradient of max-pooling.
+            apart = {"_noinline": True}
+            body = tf.function(
+                functools.partial(body), autograph=False, experimental_attributes=apart
+            )
 
         def advance(index: Tensor, state: Tree) -> tuple[Tensor, Tree]:
             return index + 1, tf.nest.map_structure(tf.ensure_shape, body(index, state), shapes)

@@ -20,6 +20,7 @@ BlockAttack = Callable[[Tree, Tree, Any], list[np.ndarray]]
 
 # Input values in a block. Attacks hold state for one block at a time, so memory stays flat.
 BLOCK_VALUES = 2**21
+_NARROW = {np.dtype("float64"): "float32", np.dtype("int64"): "int32"}
 MOST_CACHED = 32  # compiled functions kept for each model
 
 
@@ -82,8 +83,7 @@ def put(data: Tree, index: Any, values: Tree) -> None:
 def as_tensors(data: Tree) -> Tree:
     def convert(each: Any) -> Tensor:
         each = each if ops.is_tensor(each) else np.asarray(each)
-        narrow = {"float64": "float32", "int64": "int32"}.get(str(each.dtype))
-        return ops.convert_to_tensor(each, narrow)
+        return ops.convert_to_tensor(each, _NARROW.get(each.dtype))
 
     return rows.each(convert, data)
 

@@ -6,6 +6,7 @@ CI runs on the oldest and the newest Keras, which pins these down.
 import contextlib
 import contextvars
 import copy
+import importlib
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,6 +39,15 @@ __all__ = [
 
 # Where `keras.ops.softmax` and its like end up; Keras 3.16 moved it.
 _NN = getattr(_backend, "ops", _backend).nn
+
+
+def is_stock(thing: Any) -> bool:
+    """Whether a function, or an object's class, is Keras's own or this package's."""
+    return getattr(thing, "__module__", "").split(".")[0] in ("keras", "keras_adv")
+
+
+def jax_trainer() -> Any:
+    return importlib.import_module("keras.src.backend.jax.trainer")
 
 
 def layers_of(model: Any) -> list[keras.Layer]:

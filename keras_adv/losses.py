@@ -92,8 +92,9 @@ def check(loss: Any) -> None:
 class HeadLoss:
     """The weighted sum of a loss on each output of a model."""
 
-    def __init__(self, find_heads: Callable[[Tree, Tree], list[Head]]) -> None:
+    def __init__(self, find_heads: Callable[[Tree, Tree], list[Head]], parts: list[Any]) -> None:
         self.heads = find_heads
+        self.is_stock = all(internals.is_stock(_unwrap(each)[0]) for each in parts)
 
     def __call__(self, y: Tree, scores: Scores) -> Tensor:
         heads = self.heads(y, scores.outputs)
@@ -135,7 +136,7 @@ def named(loss: Any, output_names: list[str] | None = None) -> HeadLoss:
             )
         return [Head(*pair, loss) for pair in zip(labels, outputs) if pair[0] is not None]
 
-    return HeadLoss(find_heads)
+    return HeadLoss(find_heads, [loss])
 
 
 def compiled(compile_loss: internals.CompileLoss, judges: bool) -> HeadLoss:
@@ -154,7 +155,7 @@ def compiled(compile_loss: internals.CompileLoss, judges: bool) -> HeadLoss:
             compile_loss(y, outputs)
         return heads
 
-    return HeadLoss(find_heads)
+    return HeadLoss(find_heads, [each.loss for each in compile_loss._flat_losses])
 
 
 # Keras losses that rise and fall with a loss on logits, whose gradient does not vanish as theirs

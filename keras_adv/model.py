@@ -275,7 +275,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             return result
 
         step = distribution.step_for(self, backend.with_state(supervised, self))
-        with internals.lent(self, train_step=step):
+        with internals.lent(self, train_step=step), backend.tuning_steps():
             return super().make_train_function(force)
 
     def make_test_function(self, force: bool = False) -> Any:
@@ -295,7 +295,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             return result
 
         step = distribution.step_for(self, backend.with_state(supervised, self))
-        with internals.lent(self, test_step=step):
+        with internals.lent(self, test_step=step), backend.tuning_steps():
             return super().make_test_function(force)
 
     def _symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:

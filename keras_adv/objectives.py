@@ -67,6 +67,18 @@ def _divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
     return ops.sum(ops.exp(clean) * (clean - adversarial), axis=-1)
 
 
+class _Drift:
+    """The cross-entropy to the clean answer, which differs from the divergence by a constant."""
+
+    is_stock = True
+
+    def __init__(self, shares: Tensor) -> None:
+        self.shares = shares
+
+    def __call__(self, _: Tree, scores: Scores) -> Tensor:
+        return rows.total(losses.crossentropy(_class_logits(scores), self.shares))
+
+
 class Objective(arguments.Remembered):
     """The base of all objectives. A new one overrides `loss`, and perhaps `attack_loss`.
 
@@ -145,9 +157,7 @@ class TRADES(Objective):
         return clean.loss + self.beta * clean.mean(_divergence(clean.logits, adversarial.logits))
 
     def attack_loss(self, clean: Callable[[], Scores]) -> Loss:
-        # This cross-entropy differs from the divergence by a constant.
-        shares = ops.stop_gradient(ops.softmax(_class_logits(clean())))
-        return lambda _, scores: rows.total(losses.crossentropy(_class_logits(scores), shares))
+        return _Drift(ops.stop_gradient(ops.softmax(_class_logits(clean()))))
 
     def check(self, attack: Any) -> None:
         if attack.starts_at_input and attack.loss is None:

@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_adv import backend, internals, rows
 from keras_adv.backend import Tensor, Tree
-from keras_adv.shortcuts import graph
+from keras_adv.shortcuts import graph, xla
 
 SMALLEST_PROBABILITY = 1e-37
 
@@ -148,6 +148,12 @@ class Victim:
         ready._shortcut = None if self.training else graph.rewrite(self.model, precision)
         ready._known_outputs = "logits" if graph.ends_linear(self.model) else None
         return ready
+
+    @property
+    def is_slow_in_loop(self) -> bool:
+        return backend.loops_slow_convolutions() and (
+            self.training or not xla.runs_in_loop(self.model)
+        )
 
     def __call__(self, x: Tree, training: bool = False) -> Tree:
         return self.run(x)

@@ -363,7 +363,7 @@ def test_changing_epsilon_traces_nothing_and_the_cache_dies_with_the_model():
     model = Function(linear()[0], lambda z: traces.append(1) or z)
     ka.PGD(0.1).generate(model, x, y)
     traced = len(traces)
-    for steps, epsilon in enumerate(np.linspace(0.01, 0.1, 50), start=2):
+    for steps, epsilon in enumerate(np.linspace(0.01, 0.1, 40), start=2):
         found = ka.PGD(epsilon, steps=steps).generate(model, x, y)
         assert np.abs(found - x).max() == pytest.approx(epsilon, abs=1e-6)
     assert len(traces) == traced

@@ -1,19 +1,20 @@
 """Attacks made of a start and a repeated step, which run whole in a graph or in pieces."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import backend, batches, losses, rows
+from keras_adv import backend, batches, internals, losses, rows
 from keras_adv.attacks.base import Attack
-from keras_adv.attacks.problem import OnLogits, Problem, State, Trial
+from keras_adv.attacks.problem import OnLogits, Problem, State, Trial, is_large
 from keras_adv.attacks.search import Search
 from keras_adv.backend import Tensor, Tree
-from keras_adv.scores import Victim
-from keras_adv.shortcuts import graph
+from keras_adv.scores import Loss, Victim
+from keras_adv.shortcuts import xla
 from keras_adv.threat import Point, attacked, with_attacked
 from keras_adv.verdicts import check_task
 
@@ -67,9 +68,22 @@ class IterativeAttack(Attack):
         def body(index: Tensor, state: State) -> State:
             return self.step(problem, state, first + index, backend.fold(key, first + index))
 
-        if graph.suits_xla(problem.victim.model):
-            return problem.fused(lambda: backend.repeat(count, body, state))
-        return backend.repeat(count, body, state, unroll=backend.loops_slow_convolutions())
+        return backend.repeat(count, body, state, unroll=problem.victim.is_slow_in_loop)
+
+    def loss_on(self, victim: Victim) -> Loss:
+        if self.loss is None and victim.loss is not None:
+            return victim.loss
+        names = getattr(victim.model, "output_names", None)
+        return losses.named(self.loss or self.default_loss, names)
+
+    def fused(
+        self, victim: Victim, x: Tree, work: Callable[[], Tree], in_pieces: bool = False
+    ) -> Tree:
+        """`work()`, under XLA where that is faster. A user's own code might not compile."""
+        is_stock = internals.is_stock(self) and getattr(self.loss_on(victim), "is_stock", False)
+        may_fuse = is_stock and is_large(attacked(x)) and not victim.training
+        gains = may_fuse and xla.repays_compiling(victim.model, in_pieces)
+        return backend.fused(work)() if gains else work()
 
     def perturb(self, m: Any, x: Tree, y: Tree = None) -> Tree:
         x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
@@ -81,13 +95,18 @@ class IterativeAttack(Attack):
         if isinstance(victim.model, keras.Layer) and not victim.model.built:
             victim.model(x)
         keep_worst = victim.keep_worst or self.restarts > 1 or not self.last_iterate_will_do
-        problem = Problem(self, victim, self.threat.around(x), y, self.settings(x), keep_worst)
         key = backend.next_key(self.seed_generator) if victim.key is None else victim.key
-        record = self._solve(problem, key)
+
+        def solve() -> tuple[Point, Tensor]:
+            problem = Problem(self, victim, self.threat.around(x), y, self.settings(x), keep_worst)
+            record = self._solve(problem, key)
+            point = record["worst" if keep_worst else "point"]
+            return [ops.stop_gradient(each) for each in point], ops.any(record["had_gradient"])
+
+        point, had_gradient = self.fused(victim, x, solve)
         if self.uses_gradients:
-            victim.had_gradient = ops.any(record["had_gradient"])
-        point = record["worst" if keep_worst else "point"]
-        return problem.region.inputs([ops.stop_gradient(each) for each in point])
+            victim.had_gradient = had_gradient
+        return with_attacked(x, point)
 
     def _checked(self, m: Any, x: Tree, y: Tree) -> Tree:
         if not backend.is_concrete(x):

@@ -46,10 +46,7 @@ class Problem:
         self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
         self.targeted, self.outputs = attack.targeted, attack.outputs
         self.y = predicted_labels(self.scores(region.center)) if y is None else y
-        self.loss = victim.loss
-        if attack.loss is not None or victim.loss is None:
-            names = getattr(victim.model, "output_names", None)
-            self.loss = losses.named(attack.loss or attack.default_loss, names)
+        self.loss = attack.loss_on(victim)
         layers = internals.layers_of(victim.model)
         self._in_float16 = any(layer.compute_dtype == "float16" for layer in layers)
 
@@ -93,7 +90,6 @@ class Problem:
         return ops.stop_gradient(1 / ops.clip(ops.abs(value), 1e-6, 1.0)) ** 0.5 * 16
 
     def _judge(self, scores: Scores, loss: OnLogits | None) -> tuple[Tensor, Tensor]:
-        assert self.loss is not None
         value = self.loss(self.y, scores) if loss is None else loss(*self.classes(scores))
         if self.keep_worst and isinstance(self.loss, losses.HeadLoss):
             fooled = self.loss.fooled(self.y, scores, self.targeted)
@@ -147,6 +143,9 @@ class Problem:
 
     def fused(self, work: Callable[[], Tree]) -> Tree:
         """`work()`, compiled apart where inputs are of one shape, and large enough to repay it."""
-        shapes = [tuple(each.shape)[1:] for each in self.region.center]
-        is_large = all(None not in each for each in shapes) and sum(map(math.prod, shapes)) >= 256
-        return backend.fused(work)() if is_large else work()
+        return backend.fused(work)() if is_large(self.region.center) else work()
+
+
+def is_large(point: Point) -> bool:
+    shapes = [tuple(each.shape)[1:] for each in point]
+    return all(None not in each for each in shapes) and sum(map(math.prod, shapes)) >= 256

@@ -11,10 +11,10 @@ from keras_adv import backend, batches
 from keras_adv.attacks.problem import Problem, State
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim
-from keras_adv.shortcuts import graph
 from keras_adv.threat import Region
 from keras_adv.verdicts import class_count, own_labels
 
+STEPS_IN_A_CALL = 50  # so that the progress bar moves, and Ctrl-C is heard
 _KEPT = ("worst", "loss", "fooled", "had_gradient", "had_nan")
 
 
@@ -29,30 +29,41 @@ class Outcome(NamedTuple):
 
 
 class Pieces:
-    """An attack's three compiled functions, which serve any epsilon, seed and number of steps."""
+    """An attack's compiled functions, which serve any epsilon, seed and number of steps."""
 
     def __init__(self, attack: Any, model: Any, draws: int) -> None:
+        victim = Victim(model, draws=draws)
+
         def problem(batch: Tree, numbers: Tree) -> Problem:
             (x, y), (limits, settings) = batch, numbers
             region = Region(x, attack.norm, limits)
-            return Problem(
-                attack, Victim(model, draws=draws), region, y, settings, True, strict=True
-            )
+            return Problem(attack, victim, region, y, settings, True, strict=True)
 
         def start(batch: Tree, numbers: Tree, rank: Tensor, key: Tensor) -> State:
             return attack.start(problem(batch, numbers), backend.fold(key, -1), rank)
 
         def advance(batch: Tree, numbers: Tree, state: State, span: Tensor) -> State:
             count = 1 if self.single_steps else span[1]
-            return attack.advance(problem(batch, numbers), state, span[0], count, span[2])
+
+            def run() -> State:
+                return attack.advance(problem(batch, numbers), state, span[0], count, span[2])
+
+            return attack.fused(victim, batch[0], run, in_pieces=True)
 
         def finish(batch: Tree, numbers: Tree, state: State, key: Tensor) -> State:
             state = attack.finish(problem(batch, numbers), state, backend.fold(key, -2))
             return {name: state[name] for name in _KEPT}
 
-        self.single_steps = backend.loops_slow_convolutions() and not graph.suits_xla(model)
-        self.start, self.advance, self.finish = (
-            batches.compiled_for(model, each) for each in (start, advance, finish)
+        def whole(batch: Tree, numbers: Tree, rank: Tensor, span: Tensor) -> State:
+            def run() -> State:
+                state = advance(batch, numbers, start(batch, numbers, rank, span[2]), span)
+                return finish(batch, numbers, state, span[2])
+
+            return attack.fused(victim, batch[0], run)
+
+        self.single_steps = victim.is_slow_in_loop
+        self.start, self.advance, self.finish, self.whole = (
+            batches.compiled_for(model, each) for each in (start, advance, finish, whole)
         )
 
 
@@ -109,6 +120,8 @@ class Search:
         numbers = batches.as_tensors((attack.threat.limits(x), attack.settings(x)))
         alive = np.arange(len(rank))
         data = batches.split((x, y), size)
+        if not (self.stop_early or pieces.single_steps) and attack.steps <= STEPS_IN_A_CALL:
+            return self._at_one_go(data, numbers, rank, bar, worth)
         states = [
             pieces.start(batch, numbers, ranks, self._key())
             for batch, ranks in zip(data, batches.split(rank, size))
@@ -118,7 +131,9 @@ class Search:
         done = 0
         while done < attack.steps and len(alive):
             # Most examples fall early, so look often at first.
-            count = min(attack.steps - done, max(5, done // 2) if self.stop_early else 50, 250)
+            count = min(
+                attack.steps - done, max(5, done // 2) if self.stop_early else STEPS_IN_A_CALL, 250
+            )
             advance = functools.partial(self._advance, numbers, done, count)
             states = batches.side_by_side(
                 advance, data, states, self.random.integers(2**31, size=len(data))
@@ -151,6 +166,18 @@ class Search:
                 "Use `Cascade` or `Square`, which can do without.",
                 stacklevel=4,
             )
+
+    def _at_one_go(
+        self, data: list[Tree], numbers: Tree, rank: np.ndarray, bar: Any, worth: float
+    ) -> Outcome:
+        def run(batch: Tree, ranks: Tensor, key: int) -> State:
+            span = ops.convert_to_tensor(np.array([0, self.attack.steps, key], "int32"))
+            return self.pieces.whole(batch, numbers, ranks, span)
+
+        keys = self.random.integers(2**31, size=len(data))
+        kept = batches.side_by_side(run, data, batches.split(rank, self.batch_size), keys)
+        batches.advance(bar, worth * len(rank))
+        return Outcome(*map(batches.merge(kept, len(rank)).get, _KEPT))
 
     def _advance(
         self, numbers: Tree, first: int, count: int, batch: Tree, state: State, key: int

@@ -1,6 +1,5 @@
-"""Convolution and pooling with cheaper input gradients on a CPU. Weights get no gradient."""
+"""Layers with cheaper input gradients on a CPU. Weights get no gradient."""
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -14,93 +13,146 @@ from keras_adv.backend import Tensor
 Kernel = Callable[[Tensor], Tensor]
 
 
-class _Axis(NamedTuple):
-    """How a convolution's input gradient is laid out in blocks along one spatial axis."""
-
-    taps: np.ndarray  # [neighbour, place in block] -> index into the kernel, or its size for none
-    padding: tuple[int, int]
-    blocks: int
-    places: np.ndarray  # of each input position, counted from the start of the first block
+MOST_PATCH_VALUES = 32  # past this, writing out every patch costs more than it saves
 
 
-def _plan(size: int, width: int, stride: int, same: bool, block: int) -> _Axis:
-    outputs = -(-size // stride) if same else (size - width) // stride + 1
-    before = max((outputs - 1) * stride + width - size, 0) // 2 if same else 0
-    behind, hop = (width - 1) // stride, block // stride
-    taps = np.arange(block) - stride * np.arange(-behind, hop)[:, None]
-    blocks = max(-(-(size + before) // block), -(-outputs // hop))
-    return _Axis(
-        np.where((taps >= 0) & (taps < width), taps, width),
-        (behind, blocks * hop - outputs),
-        blocks,
-        before + np.arange(size),
-    )
+class Axis(NamedTuple):
+    """A convolution along one spatial axis."""
+
+    size: int
+    width: int
+    stride: int
+    same: bool
+
+    @property
+    def outputs(self) -> int:
+        return -(-(self.size if self.same else self.size - self.width + 1) // self.stride)
+
+    @property
+    def before(self) -> int:
+        """The padding ahead of the input."""
+        return max((self.outputs - 1) * self.stride + self.width - self.size, 0) // 2
+
+    @property
+    def hops(self) -> int:
+        """The kernel's width in strides."""
+        return -(-self.width // self.stride)
+
+    def taps(self, pixels: np.ndarray, period: int) -> tuple[np.ndarray, tuple[int, int]]:
+        """The kernel's index for each output near these pixels, or its width where there is none.
+
+        With it comes the padding of the outputs that lets the pattern repeat over the input.
+        """
+        places, repeats = pixels + self.before, -(-(self.size - min(pixels[0], 0)) // period)
+        first, last = (
+            -(max(self.width - 1 - places[0], 0) // self.stride),
+            places[-1] // self.stride,
+        )
+        taps = places - self.stride * np.arange(first, last + 1)[:, None]
+        after = (repeats - 1) * period // self.stride + last + 1 - self.outputs
+        return np.where((taps >= 0) & (taps < self.width), taps, self.width), (-first, after)
 
 
-def block_size(channels: int, strides: tuple[int, int]) -> int | None:
-    """The side of the blocks that pay for this layer, if any do."""
-    if strides[0] != strides[1] or strides[0] > 2:
+def convolution(kernel: Tensor, down: Axis, across: Axis) -> Kernel | None:
+    """This convolution with its cheapest input gradient, or `None` if that is the stock one."""
+    channels, area = kernel.shape[2], down.hops * down.stride * across.hops * across.stride
+    if area * channels <= MOST_PATCH_VALUES:
+        pull_back = backend.fused(_gradient_by_patches(kernel, down, across))
+    elif backend.under_xla() or channels <= 4 or (channels <= 16 and down.stride > 1):
+        pull_back = _gradient_by_convolutions(kernel, down, across)
+    else:
         return None
-    if channels <= 4:
-        return 4 if channels == 1 else 2
-    return strides[0] if backend.under_xla() or (strides[0] == 2 and channels <= 16) else None
+    strides, padding = (down.stride, across.stride), "same" if down.same else "valid"
+    return ops.custom_gradient(
+        lambda x: (_convolve(x, kernel, strides, padding), lambda upstream: pull_back(upstream))
+    )
 
 
-def convolution(
-    kernel: Tensor, shape: tuple[int, ...], stride: int, padding: str, block: int
-) -> Kernel:
-    """A convolution whose input gradient is a forward convolution.
+def _gradient_by_convolutions(kernel: Tensor, down: Axis, across: Axis) -> Kernel:
+    """Forward convolutions, one for each row within a stride.
 
-    The usual gradient wastes most of each vector register when the input has few channels. This
-    one writes a square block of pixels as that many more channels, and then puts them in place.
+    Each writes a run of pixels as that many more channels: the usual gradient wastes most of a
+    vector register on an input with few. XLA also runs only this form at full speed in a loop.
     """
-    *widths, channels, filters = kernel.shape
-    down, across = (_plan(*pair, stride, padding == "same", block) for pair in zip(shape, widths))
-    padded = ops.pad(kernel, ((0, 1), (0, 1), (0, 0), (0, 0)))
-    spread = ops.take(ops.take(padded, across.taps.ravel(), axis=1), down.taps.ravel(), axis=0)
-    spread = ops.reshape(spread, (*down.taps.shape, *across.taps.shape, channels, filters))
-    backward = ops.reshape(
-        ops.transpose(spread, (0, 2, 5, 1, 3, 4)),
-        (len(down.taps), len(across.taps), filters, block * block * channels),
-    )
-    (row, in_row), (column, in_column) = (
-        divmod(down.places[:, None], block),
-        divmod(across.places, block),
-    )
-    places = ((row * across.blocks + column) * block + in_row) * block + in_column
+    _, _, channels, filters = kernel.shape
+    hop = max(16 // (channels * across.stride), 1) if channels <= 4 else 1
+    run, skip = hop * across.stride, across.before % across.stride
+    columns, sides = across.taps(np.arange(run) - skip, run)
+    wide = ops.take(ops.pad(kernel, ((0, 1), (0, 1), (0, 0), (0, 0))), columns.ravel(), axis=1)
+    wide = ops.reshape(wide, (-1, len(columns), run * channels, filters))
+    phases = [down.taps(np.array([row]), down.stride) for row in range(down.stride)]
+    backward = [ops.swapaxes(ops.take(wide, taps[:, 0], axis=0), 2, 3) for taps, _ in phases]
 
-    @ops.custom_gradient
-    def convolve(x: Tensor) -> tuple[Tensor, Kernel]:
-        def pull_back(upstream: Tensor) -> Tensor:
-            upstream = ops.pad(upstream, ((0, 0), down.padding, across.padding, (0, 0)))
-            blocks = ops.conv(upstream, backward, block // stride, "valid", "channels_last")
-            if block == 1:
-                return blocks[:, down.places[0] :, across.places[0] :]
-            pixels = ops.reshape(blocks, (-1, down.blocks * across.blocks * block**2, channels))
-            return ops.take(pixels, places.astype("int32"), axis=1)
+    def pull_back(upstream: Tensor) -> Tensor:
+        rows = [
+            _convolve(ops.pad(upstream, ((0, 0), ends, sides, (0, 0))), weights, (1, hop))
+            for weights, (_, ends) in zip(backward, phases)
+        ]
+        shape = (-1, rows[0].shape[1] * len(rows), rows[0].shape[2] * run, channels)
+        pixels = ops.reshape(ops.stack(rows, axis=2) if len(rows) > 1 else rows[0], shape)
+        return pixels[:, : down.size, skip : skip + across.size]
 
-        return ops.conv(x, kernel, stride, padding, "channels_last"), pull_back
+    return pull_back
 
-    return convolve
+
+def _convolve(
+    x: Tensor, kernel: Tensor, strides: tuple[int, int], padding: str = "valid"
+) -> Tensor:
+    return ops.conv(x, kernel, strides, padding, "channels_last")
+
+
+def _gradient_by_patches(kernel: Tensor, down: Axis, across: Axis) -> Kernel:
+    """One matrix product gives every patch, and XLA pastes them together in one pass."""
+    _, _, channels, filters = kernel.shape
+    axes, outputs = (down, across), (down.outputs, across.outputs)
+    height, width = ((each.outputs + each.hops - 1) * each.stride for each in axes)
+    spare = [(0, each.hops * each.stride - each.width) for each in axes]
+    weights = ops.pad(kernel, (*spare, (0, 0), (0, 0)))
+    weights = ops.reshape(weights, (down.hops, down.stride, across.hops, -1, filters))
+    weights = ops.reshape(ops.swapaxes(weights, 1, 2), (-1, filters))
+    hops = list(itertools.product(range(down.hops), range(across.hops)))
+    cell = (down.stride, across.stride * channels)
+
+    def pull_back(upstream: Tensor) -> Tensor:
+        planes = ops.matmul(weights, ops.transpose(ops.reshape(upstream, (-1, filters))))
+        planes = ops.reshape(planes, (len(hops), *cell, -1, *outputs))
+        pasted = sum(
+            ops.pad(planes[n], (*[(0, 0)] * 3, (i, down.hops - 1 - i), (j, across.hops - 1 - j)))
+            for n, (i, j) in enumerate(hops)
+        )
+        x = ops.reshape(ops.transpose(pasted, (2, 3, 0, 4, 1)), (-1, height, width, channels))
+        x = x[:, down.before :, across.before :][:, : down.size, : across.size]
+        unread = [(0, each.size - size) for each, size in zip(axes, x.shape[1:])]
+        return ops.pad(x, ((0, 0), *unread, (0, 0)))
+
+    return pull_back
 
 
 def max_pool(shape: tuple[int, ...]) -> Kernel:
     """2x2 max-pooling whose gradient is one pass. As usual, the first of equals wins."""
     height, width, channels = shape[0] // 2, shape[1] // 2, shape[2]
 
-    def route(x: Tensor, upstream: Tensor) -> Tensor:
+    def pool(x: Tensor) -> tuple[Tensor, Kernel]:
         x = ops.reshape(x[:, : 2 * height, : 2 * width], (-1, 2, width, 2, channels))
         a, b, c, d = (x[:, i : i + 1, :, j : j + 1] for i, j in itertools.product((0, 1), repeat=2))
-        lower = ops.maximum(c, d) > ops.maximum(a, b)
-        winner = ops.where(lower, 2 + ops.cast(d > c, "int8"), ops.cast(b > a, "int8"))
-        wins = winner == ops.convert_to_tensor(np.arange(4, dtype="int8").reshape(2, 1, 2, 1))
-        upstream = ops.reshape(upstream, (-1, 1, width, 1, channels))
-        routed = ops.where(wins, upstream, ops.zeros((), upstream.dtype))
-        routed = ops.reshape(routed, (-1, 2 * height, 2 * width, channels))
-        return ops.pad(routed, ((0, 0), (0, shape[0] % 2), (0, shape[1] % 2), (0, 0)))
+        upper, lower = ops.maximum(a, b), ops.maximum(c, d)
 
-    @ops.custom_gradient
-    def pool(x: Tensor) -> tuple[Tensor, Kernel]:
-        return ops.max_pool(x, 2, 2, "valid", "channels_last"), functools.partial(route, x)
+        def route(upstream: Tensor) -> Tensor:
+            winner = ops.where(lower > upper, 2 + ops.cast(d > c, "int8"), ops.cast(b > a, "int8"))
+            wins = winner == ops.convert_to_tensor(np.arange(4, dtype="int8").reshape(2, 1, 2, 1))
+            upstream = ops.reshape(upstream, (-1, 1, width, 1, channels))
+            routed = ops.where(wins, upstream, ops.zeros((), upstream.dtype))
+            routed = ops.reshape(routed, (-1, 2 * height, 2 * width, channels))
+            return ops.pad(routed, ((0, 0), (0, shape[0] % 2), (0, shape[1] % 2), (0, 0)))
 
-    return pool
+        return ops.reshape(ops.maximum(upper, lower), (-1, height, width, channels)), route
+
+    return ops.custom_gradient(pool)
+
+
+def dense(kernel: Tensor) -> Kernel:
+    """XLA would otherwise transpose the kernel at every step of a loop."""
+    backward = ops.transpose(kernel)
+    return ops.custom_gradient(
+        lambda x: (ops.matmul(x, kernel), lambda upstream: ops.matmul(upstream, backward))
+    )
