@@ -34,6 +34,7 @@ class Stopwatch(keras.callbacks.Callback):
             self.start = time.perf_counter()
 
     def on_epoch_end(self, epoch, logs=None):
+        float(logs["loss"])  # waits for the device
         self.seconds = time.perf_counter() - self.start
 
 
@@ -65,6 +66,11 @@ def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0):
         "ka.evaluate": lambda: ka.evaluate(model, x, y, attack=attack, batch_size=batch),
         "callback": lambda: callback.on_epoch_end(0, {}),
     }[work]
+
+
+def ours_mixed(*arguments):
+    """Under a mixed policy, which covers the update as well as the attack."""
+    return ours(*arguments)
 
 
 def mix_0(*arguments):
@@ -176,18 +182,22 @@ def nsl(work, model, x, y, batch, steps):
     return timed_fit(wrapped, {model.input_names[0]: x, "label": y}, batch_size=batch)
 
 
-def torchattacks(work, model, x, y, batch, steps, precision=None):
+def torchattacks(work, model, x, y, batch, steps, precision=None, in_graph=False):
     import torch
     from torch_twin import Twin, describe
     from torchattacks import PGD
 
-    twin, images = Twin(describe(model)).eval(), torch.tensor(x).permute(0, 3, 1, 2)
-    np.testing.assert_allclose(twin(images[:2]).detach(), model(x[:2]).detach(), atol=1e-3)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    torch.backends.cudnn.benchmark = torch.backends.cuda.matmul.allow_tf32 = True
+    twin = Twin(describe(model)).eval().to(device)
+    x, y = torch.tensor(x).to(device), torch.tensor(y).long().to(device)
+    images = x.permute(0, 3, 1, 2)
+    torch.testing.assert_close(twin(images[:2]), model(x[:2]), atol=2e-3, rtol=0.01)
     pgd = PGD(twin, EPSILON, 2.5 * EPSILON / steps, steps)
-    optimizer = torch.optim.Adam(twin.parameters(), RATE, fused=True)
+    optimizer = torch.optim.Adam(twin.parameters(), RATE, fused=True, capturable=in_graph)
 
     def step(x, y):
-        with torch.autocast("cpu", torch.bfloat16, enabled=bool(precision)):
+        with torch.autocast(device, torch.bfloat16, enabled=bool(precision)):
             found = pgd(x, y)
             if work == "generate":
                 return found
@@ -198,14 +208,41 @@ def torchattacks(work, model, x, y, batch, steps, precision=None):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        return loss.item()
+        return loss.detach()
 
-    return in_batches(step, images, torch.tensor(y).long(), batch)
+    if in_graph:
+        step = captured(step, images[:batch].clone(), y[:batch].clone())
+    # A GPU is waited for only at the end.
+    return lambda: [step(*each) for each in zip(images.split(batch), y.split(batch))][-1].cpu()
+
+
+def torchattacks_cuda_graph(*arguments, **options):
+    return torchattacks(*arguments, **options, in_graph=True)
+
+
+def captured(step, *slots):
+    import torch
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        for _ in range(3):
+            step(*slots)
+    with torch.cuda.graph(graph, stream=stream):
+        result = step(*slots)
+
+    def replay(*batch):
+        for slot, values in zip(slots, batch):
+            slot.copy_(values)
+        graph.replay()
+        return result
+
+    return replay
 
 
 def prepare(name, bfloat16, work, network, batch, examples, steps):
     contender, options, policy = globals()[name], {}, "float32"
-    if bfloat16 and contender in (ours, torchattacks):
+    if bfloat16 and contender in (ours, torchattacks, torchattacks_cuda_graph):
         options = {"precision": "bfloat16"}
     elif bfloat16:
         policy = "mixed_bfloat16"

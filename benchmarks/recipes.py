@@ -6,6 +6,7 @@ Times are of the whole `train.py` process, without the final evaluation.
 """
 
 import argparse
+import functools
 import shlex
 import subprocess
 import sys
@@ -21,17 +22,20 @@ import keras_adv as ka
 from keras_adv import data as datasets
 from keras_adv.training import architectures
 
-METHODS = [
-    "",
-    "--epochs 2 --attack none",
-    "--epochs 2 --attack fgsm",
-    "--epochs 2 --attack nfgsm",
-    "--epochs 2",
-    "--epochs 2 --awp",
-    "--epochs 2 --objective additive",
-    "--epochs 2 --objective trades",
-    "--epochs 2 --objective mart",
-]
+SHORT = "--epochs 5"
+# The flags of each run, and the test images that judge it.
+METHODS = {
+    "--epochs 40 --steps 7 --epsilon 0.12": 10000,
+    "": 10000,
+    f"{SHORT} --attack none": 2000,
+    f"{SHORT} --attack fgsm": 2000,
+    f"{SHORT} --attack nfgsm": 2000,
+    f"{SHORT} --steps 5": 2000,
+    f"{SHORT} --steps 5 --awp": 2000,
+    f"{SHORT} --steps 5 --objective additive": 2000,
+    f"{SHORT} --steps 5 --objective trades": 2000,
+    f"{SHORT} --steps 5 --objective mart": 2000,
+}
 QUICK = "--epochs 2 --steps 2"
 
 
@@ -48,10 +52,16 @@ def train(args, flags):
         return keras.saving.load_model(Path(folder, "model.keras")), seconds
 
 
+@functools.cache
+def scored_network():
+    """One network takes each model's weights in turn, so that `Cascade` compiles once."""
+    return architectures.build("small-cnn", (28, 28, 1), 10)
+
+
 def figures(model, test, count):
-    report = ka.evaluate(
-        model, test.images(slice(count)), test.labels[:count], attack=ka.Cascade(0.1, seed=0)
-    )
+    scored_network().set_weights(model.get_weights())
+    x, y = test.images(slice(count)), test.labels[:count]
+    report = ka.evaluate(scored_network(), x, y, attack=ka.Cascade(0.1, seed=0))
     doubt = "".join(f", {each.code}" for each in report.findings)
     return f"{report.clean_accuracy:.1%}", f"{report.robust_accuracy:.1%}{doubt}"
 
@@ -70,18 +80,19 @@ def usual_recipe(data, path):
     model.save(path)
 
 
-def collapse(data, count):
+def collapse(data):
     """FGSM with no random start, which ends in catastrophic overfitting unless it is guarded."""
     x, y = data.train.images(), data.train.labels
-    keras.utils.set_random_seed(0)
-    base = architectures.build("small-cnn", data.image_shape, 10)
-    model = ka.AdversarialModel(base, attack=ka.FGSM(0.1), objective=ka.Mix(1.0))
-    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-    guard = ka.CollapseGuard((x[:512], y[:512]))
-    history = model.fit(x[512:], y[512:], 128, 12, verbose=0, callbacks=[guard]).history
-    heading("Guard's figure by epoch", "Epochs undone", "Clean", "Cascade")
-    by_epoch = " ".join(f"{100 * each:.0f}" for each in history["guard_accuracy"])
-    row(by_epoch, [epoch + 1 for epoch in guard.collapses], *figures(base, data.test, count))
+    heading("Guard", "Epochs undone", "Clean", "Cascade")
+    for is_guarded in (False, True):
+        keras.utils.set_random_seed(0)
+        base = architectures.build("small-cnn", data.image_shape, 10)
+        model = ka.AdversarialModel(base, attack=ka.FGSM(0.1), objective=ka.Mix(1.0))
+        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+        guard = ka.CollapseGuard((x[:512], y[:512]))
+        model.fit(x[512:], y[512:], 128, 12, verbose=0, callbacks=[guard] * is_guarded)
+        undone = ", ".join(str(epoch + 1) for epoch in guard.collapses)
+        row("yes" if is_guarded else "no", undone, *figures(base, data.test, 1000))
 
 
 def main():
@@ -95,8 +106,8 @@ def main():
         return usual_recipe(data, args.peer)
     if "methods" in args.parts:
         heading("Flags", "Test images", "Clean", "Cascade", "Seconds")
-        for flags in METHODS:
-            (model, seconds), count = train(args, flags), 1000 if flags else 10000
+        for flags, count in METHODS.items():
+            model, seconds = train(args, flags)
             row(
                 f"`{flags}`" if flags else "none",
                 f"{count:,}",
@@ -116,7 +127,7 @@ def main():
         model, seconds = train(args, QUICK)
         row(f"`train.py {QUICK}`", *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "collapse" in args.parts:
-        collapse(data, 1000)
+        collapse(data)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """PGD-10 beside the peers, in turn and in one run. Prints Markdown tables.
 
-    python benchmarks/speed.py [--nsl PYTHON] [NETWORK ... | interfaces | plain | memory]
+    python benchmarks/speed.py [--nsl PYTHON] [NETWORK ... | interfaces | plain | memory | gpu]
 
 Each contender runs once to compile, and then once in each of several rounds. A ratio is the
 median over rounds of our rate to that of the fastest peer, with the least and the greatest.
@@ -17,15 +17,16 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-# Batch sizes, and the examples that make a timing of under a second.
+# Batch sizes, and the examples that make a timing of about a second.
 SIZES = {
-    "mlp": [(128, 6144), (16, 1536)],
+    "mlp": [(128, 4096), (16, 1536)],
     "small_cnn": [(128, 1536), (16, 768)],
-    "pool_cnn": [(128, 768)],
-    "bn_net": [(128, 384)],
+    "pool_cnn": [(128, 512)],
+    "bn_net": [(128, 256)],
     "transformer": [(64, 128)],
-    "resnet18": [(8, 8)],
+    "resnet18": [(8, 16)],
 }
+LIGHT = ("mlp", "small_cnn", "transformer")  # elsewhere XLA only slows CleverHans down
 
 
 class Entry(NamedTuple):
@@ -44,6 +45,7 @@ class Worker:
         variables = {
             "KERAS_BACKEND": home.replace("nsl", "tensorflow"),
             "TF_CPP_MIN_LOG_LEVEL": "3",
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         }
         self.process = subprocess.Popen(
             [python, Path(__file__).with_name("contenders.py")],
@@ -108,15 +110,17 @@ def attack_table(race_of, networks, with_nsl):
         "Network, batch",
         "Ours, a second",
         "Fastest peer",
-        "float32",
-        "bfloat16",
+        "To CleverHans in `tf.function`",
+        "To torchattacks",
+        "To the fastest",
+        "The same in bfloat16",
         "JAX to TensorFlow",
         "Compile, s: ours, JAX, peer",
     )
     medians, others = [], []
     for work in ("fit", "generate"):
         for network, (batch, examples) in ((n, size) for n in networks for size in SIZES[n]):
-            peers = FAST_PEERS + [Entry("cleverhans_xla")] * (network == "mlp")
+            peers = FAST_PEERS + [Entry("cleverhans_xla")] * (network in LIGHT)
             if batch == 128 and network == "small_cnn" and work == "fit":
                 peers = peers + OTHER_PEERS + [Entry("nsl", "nsl")] * with_nsl
             reduced = [entry._replace(bfloat16=True) for entry in FAST_PEERS]
@@ -124,6 +128,7 @@ def attack_table(race_of, networks, with_nsl):
                 [OURS, OURS_BFLOAT16, OURS_JAX, *peers, *reduced], work, network, batch, examples
             )
             ratios = [
+                *(race.ratios(OURS, [peer]) for peer in FAST_PEERS),
                 race.ratios(OURS, peers),
                 race.ratios(OURS_BFLOAT16, peers + reduced),
                 race.ratios(OURS_JAX, [OURS]),
@@ -149,6 +154,23 @@ def attack_table(race_of, networks, with_nsl):
             row(network, *ratios.values())
 
 
+def gpu_table(race_of):
+    heading(
+        "Precision",
+        "Ours on JAX, a second",
+        "To torchattacks",
+        "To it in a CUDA graph",
+        "Compile, s",
+    )
+    for ours in (OURS_JAX, Entry("ours_mixed", "jax", bfloat16=True)):
+        names = ("torchattacks", "torchattacks_cuda_graph")
+        peers = [Entry(name, "torch", ours.bfloat16) for name in names]
+        race = race_of([ours, *peers], "fit", "resnet18", 128, 6144)
+        ratios = (spread(race.ratios(ours, [peer])) for peer in peers)
+        precision = "bfloat16" if ours.bfloat16 else "float32"
+        row(precision, f"{race.rate(ours):,.0f}", *ratios, f"{race.compile[ours]:.0f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=[*SIZES, "interfaces", "plain", "memory"])
@@ -165,6 +187,8 @@ def main():
 
     if networks := [name for name in args.parts if name in SIZES]:
         attack_table(race_of, networks, bool(args.nsl))
+    if "gpu" in args.parts:
+        gpu_table(race_of)
     if "interfaces" in args.parts:
         heading("small_cnn, 128", "Ours, a second", "To the fastest peer")
         for work in ("evaluate", "ka.evaluate", "callback"):

@@ -3,11 +3,13 @@
     python benchmarks/verdicts.py --data FASHION_MNIST_FOLDER [CASE ...]
 
 Trained models and the authors' verdicts are kept in `--work`, so only the first run is slow.
-With `--time` the authors' code runs again, so that all times come from one run.
+With `--time` the authors' code runs again, so that all times come from one run. `--memory` only
+runs `evaluate.py` on 1,000 and on 10,000 images.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -98,6 +100,18 @@ def measure(args: argparse.Namespace, case: str, who: str, again: bool = True) -
     return json.loads(path.read_text())
 
 
+def whole_command(args: argparse.Namespace, *flags: str) -> tuple[float, float]:
+    """The seconds and the peak MiB of `evaluate.py` on the first case."""
+    script, model = Path(__file__).parents[1] / "evaluate.py", REFERENCE / "pgd_cnn.keras"
+    flags = ("--data", args.data, "--json", str(args.work / "command.json"), *flags)
+    start = time.perf_counter()
+    process = subprocess.Popen([sys.executable, script, model, *flags], stdout=sys.stderr)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise subprocess.CalledProcessError(status, process.args)
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
@@ -105,11 +119,17 @@ def main() -> None:
     parser.add_argument("--work", type=Path, default=Path("runs/verdicts"))
     parser.add_argument("--ours", nargs="*", default=["Cascade", "AutoAttack"])
     parser.add_argument("--time", action="store_true")
+    parser.add_argument("--memory", action="store_true")
     parser.add_argument("--only", help=argparse.SUPPRESS)
     args = parser.parse_args()
     args.work.mkdir(parents=True, exist_ok=True)
     if args.only:
         return run_one(args)
+    if args.memory:
+        for count in (1000, 10000):
+            seconds, peak = whole_command(args, "--limit", str(count))
+            print(f"evaluate.py on {count:,} images: {seconds:.1f} s, {peak:,.0f} MiB")
+        return
     for case in args.cases:
         reference = measure(args, case, "authors", again=args.time)
         theirs = np.array(reference["robust"])

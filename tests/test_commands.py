@@ -353,3 +353,9 @@ def test_data_that_has_moved_keeps_its_test_part(run, small):
     flags = ["--data", shutil.copy(small, "moved.npz"), "--attack", "fgsm", "--json", "out.json"]
     assert main(["evaluate", str(run), *flags]) == 0
     assert stored("out.json")["examples"] == 160
+
+
+def test_only_a_short_run_gets_a_short_attack():
+    split = data.Split(np.zeros(60_000, int), np.arange(60_000), None)
+    images = data.ImageData("fashion", ["a", "b"], (28, 28, 1), split, None)
+    assert [recipes.choose(images, epochs=n).steps for n in (2, None)] == [3, 10]

@@ -20,6 +20,7 @@ OBJECTIVES: dict[str, tuple[type[Any], str, float]] = {
     "trades": (objectives.TRADES, "beta", 6.0),
     "mart": (objectives.MART, "beta", 6.0),
 }
+SHORT_RUN = 200_000  # examples seen in all
 RAMP_SHARE = 0.15  # of the run, over which epsilon rises
 WARM_UP_SHARE = 0.3  # of the run, over which the learning rate rises
 
@@ -99,8 +100,14 @@ def choose(data: ImageData, **asked: Any) -> Recipe:
         raise ValueError(f"The objective {objective} needs an attack. Received: --attack none")
     is_small, is_colour = model == "small-cnn", data.image_shape[-1] == 3
     epsilon = asked.get("epsilon", default_epsilon(data, norm))
-    # A few steps do for a small network at a modest budget; elsewhere they invite collapse.
-    few_will_do = is_small and norm == "inf" and epsilon <= 0.15
+    images = 0 if data.train is None else len(data.train)
+    is_easy = is_small and norm == "inf" and epsilon <= 0.15
+    epochs = asked.get("epochs", 10 if is_small or model not in BODIES else 30 if is_colour else 20)
+    # Given time, a network learns to mislead an attack of a few steps, if it does not collapse.
+    few_will_do = is_easy and epochs * images <= SHORT_RUN
+    rate, decay = (2e-3, 0.0 if is_small else 0.05) if model in BODIES else (1e-3, 0.0)
+    if is_easy:
+        rate, decay = (1e-2, 0.0) if few_will_do else (5e-3, 0.1)
     defaults = Recipe(
         model=model,
         attack=attack,
@@ -111,10 +118,10 @@ def choose(data: ImageData, **asked: Any) -> Recipe:
         strength=0.0 if attack == "none" else strength,
         awp=0.0,
         batch_statistics=False,
-        epochs=10 if is_small or model not in BODIES else 30 if is_colour else 20,
+        epochs=epochs,
         batch_size=128,
-        learning_rate=1e-2 if few_will_do else 2e-3 if model in BODIES else 1e-3,
-        weight_decay=0.05 if model in BODIES and not is_small else 0.0,
+        learning_rate=rate,
+        weight_decay=decay,
         augment=is_colour,
         precision="float32",
         seed=0,
