@@ -46,14 +46,14 @@ def timed_fit(model, *data, **options):
     return fit
 
 
-def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0):
+def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0, **options):
     import keras_adv as ka
 
     attack = ka.PGD(EPSILON, steps=steps, loss="crossentropy", precision=precision)
     wrapped = ka.AdversarialModel(
         model, attack=attack, objective=ka.Mix(ratio), validation_attack=attack
     )
-    wrapped.compile(keras.optimizers.Adam(RATE), crossentropy())
+    wrapped.compile(keras.optimizers.Adam(RATE), crossentropy(), **options)
     callback = ka.AdversarialAccuracy((x, y), attack, batch)
     callback.set_model(model)
     if work in ("ka.evaluate", "callback"):
@@ -71,6 +71,10 @@ def ours(work, model, x, y, batch, steps, precision=None, ratio=1.0):
 def ours_mixed(*arguments):
     """Under a mixed policy, which covers the update as well as the attack."""
     return ours(*arguments)
+
+
+def ours_tuned(*arguments):
+    return ours(*arguments, jit_compile=True, steps_per_execution=8)
 
 
 def mix_0(*arguments):

@@ -25,7 +25,7 @@ from keras_adv.training import architectures
 SHORT = "--epochs 5"
 # The flags of each run, and the test images that judge it.
 METHODS = {
-    "--epochs 40 --steps 7 --epsilon 0.12": 10000,
+    "--epochs 36 --steps 7 --epsilon 0.12": 10000,
     "": 10000,
     f"{SHORT} --attack none": 2000,
     f"{SHORT} --attack fgsm": 2000,

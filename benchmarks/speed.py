@@ -1,6 +1,8 @@
 """PGD-10 beside the peers, in turn and in one run. Prints Markdown tables.
 
-    python benchmarks/speed.py [--nsl PYTHON] [NETWORK ... | interfaces | plain | memory | gpu]
+    python benchmarks/speed.py [--nsl PYTHON] [PART ...]
+
+A part is a network, or one of tuned, interfaces, plain, memory and gpu. The default is all but gpu.
 
 Each contender runs once to compile, and then once in each of several rounds. A ratio is the
 median over rounds of our rate to that of the fastest peer, with the least and the greatest.
@@ -86,8 +88,10 @@ class Race:
         return statistics.median(self.rates[entry])
 
     def ratios(self, entry, others):
-        fastest = max(others, key=self.rate)
-        return sorted(a / b for a, b in zip(self.rates[entry], self.rates[fastest]))
+        """Round by round, to whichever of the others leaves the lowest median."""
+        mine = self.rates[entry]
+        each = (sorted(a / b for a, b in zip(mine, self.rates[other])) for other in others)
+        return min(each, key=statistics.median)
 
 
 def spread(ratios):
@@ -134,7 +138,7 @@ def attack_table(race_of, networks, with_nsl):
                 race.ratios(OURS_JAX, [OURS]),
             ]
             medians.append(list(map(statistics.median, ratios)))
-            fastest = max(peers, key=race.rate)
+            fastest = min(peers, key=lambda peer: statistics.median(race.ratios(OURS, [peer])))
             compiles = ", ".join(f"{race.compile[each]:.1f}" for each in (OURS, OURS_JAX, fastest))
             row(
                 work,
@@ -173,7 +177,9 @@ def gpu_table(race_of):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=[*SIZES, "interfaces", "plain", "memory"])
+    parser.add_argument(
+        "parts", nargs="*", default=[*SIZES, "tuned", "interfaces", "plain", "memory"]
+    )
     parser.add_argument("--nsl", metavar="PYTHON", help="the Python of an environment with NSL")
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -189,6 +195,16 @@ def main():
         attack_table(race_of, networks, bool(args.nsl))
     if "gpu" in args.parts:
         gpu_table(race_of)
+    if "tuned" in args.parts:
+        heading("fit, tuned", "Ours, a second", "To the fastest peer")
+        tuned, peers = Entry("ours_tuned"), [*FAST_PEERS, Entry("cleverhans_xla")]
+        for network, size in ((n, size) for n in ("mlp", "small_cnn") for size in SIZES[n]):
+            race = race_of([tuned, *peers], "fit", network, *size)
+            row(
+                f"{network}, {size[0]}",
+                f"{race.rate(tuned):,.0f}",
+                spread(race.ratios(tuned, peers)),
+            )
     if "interfaces" in args.parts:
         heading("small_cnn, 128", "Ours, a second", "To the fastest peer")
         for work in ("evaluate", "ka.evaluate", "callback"):

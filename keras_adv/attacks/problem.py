@@ -10,6 +10,7 @@ from keras import ops
 from keras_adv import backend, internals, losses, rows
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Scores, Victim, class_targets, classes_last, predicted_labels
+from keras_adv.shortcuts import memory
 from keras_adv.threat import Point, Region
 
 # An attack's progress. Every tensor has a row for each example, so that rows can be regrouped.
@@ -41,6 +42,7 @@ class Problem:
     ) -> None:
         # In a verdict each input needs a gradient; a model in training may ignore some.
         self.strict = strict
+        memory.keep_scratch_memory()
         self.victim = victim.for_loop(attack.precision)
         self.region, self.keep_worst = region, keep_worst
         self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
