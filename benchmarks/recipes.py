@@ -2,7 +2,8 @@
 
     python benchmarks/recipes.py --data FASHION_MNIST_FOLDER [methods] [race] [collapse]
 
-Times are of the whole `train.py` process, without the final evaluation.
+Times are of the whole `train.py` process, without the final evaluation. Every model is scored at
+a budget of 0.1, whatever it was trained at.
 """
 
 import argparse
@@ -80,19 +81,18 @@ def usual_recipe(data, path):
     model.save(path)
 
 
-def collapse(data):
+def collapse(data, count):
     """FGSM with no random start, which ends in catastrophic overfitting unless it is guarded."""
     x, y = data.train.images(), data.train.labels
-    heading("Guard", "Epochs undone", "Clean", "Cascade")
-    for is_guarded in (False, True):
-        keras.utils.set_random_seed(0)
-        base = architectures.build("small-cnn", data.image_shape, 10)
-        model = ka.AdversarialModel(base, attack=ka.FGSM(0.1), objective=ka.Mix(1.0))
-        model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
-        guard = ka.CollapseGuard((x[:512], y[:512]))
-        model.fit(x[512:], y[512:], 128, 12, verbose=0, callbacks=[guard] * is_guarded)
-        undone = ", ".join(str(epoch + 1) for epoch in guard.collapses)
-        row("yes" if is_guarded else "no", undone, *figures(base, data.test, 1000))
+    keras.utils.set_random_seed(0)
+    base = architectures.build("small-cnn", data.image_shape, 10)
+    model = ka.AdversarialModel(base, attack=ka.FGSM(0.1), objective=ka.Mix(1.0))
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    guard = ka.CollapseGuard((x[:512], y[:512]))
+    history = model.fit(x[512:], y[512:], 128, 12, verbose=0, callbacks=[guard]).history
+    heading("Guard's figure by epoch", "Epochs undone", "Clean", "Cascade")
+    by_epoch = " ".join(f"{100 * each:.0f}" for each in history["guard_accuracy"])
+    row(by_epoch, [epoch + 1 for epoch in guard.collapses], *figures(base, data.test, count))
 
 
 def main():
@@ -127,7 +127,7 @@ def main():
         model, seconds = train(args, QUICK)
         row(f"`train.py {QUICK}`", *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "collapse" in args.parts:
-        collapse(data)
+        collapse(data, 1000)
 
 
 if __name__ == "__main__":
