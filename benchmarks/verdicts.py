@@ -4,7 +4,7 @@
 
 Trained models and the authors' verdicts are kept in `--work`, so only the first run is slow.
 With `--time` the authors' code runs again, so that all times come from one run. `--memory` only
-runs `evaluate.py` on 1,000 and on 10,000 images.
+runs `evaluate.py` on 1,000 to 10,000 images.
 """
 
 import argparse
@@ -126,7 +126,7 @@ def main() -> None:
     if args.only:
         return run_one(args)
     if args.memory:
-        for count in (1000, 10000):
+        for count in (1000, 2500, 10000):
             seconds, peak = whole_command(args, "--limit", str(count))
             print(f"evaluate.py on {count:,} images: {seconds:.1f} s, {peak:,.0f} MiB")
         return
