@@ -144,3 +144,12 @@ def test_a_loss_that_xla_cannot_compile_still_works():
     x, y = np.full((4, 16, 16, 1), 0.5, "float32"), np.arange(4) % 3
     found = ka.FGSM(0.1, loss=loss).generate(cnn(), x, y)
     assert np.abs(found - x).max() == pytest.approx(0.1)
+
+
+def test_an_attack_layer_trains_through_rewritten_convolutions():
+    base, images = cnn(layers.BatchNormalization(), activation=None), keras.Input((16, 16, 1))
+    model = keras.Model(images, base(ka.PGD(0.1, steps=2, model=base)(images)))
+    model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    before = numpy(base.layers[0].kernel).copy()
+    model.train_on_batch(np.random.default_rng(0).random((4, 16, 16, 1), "f"), np.arange(4) % 3)
+    assert np.abs(numpy(base.layers[0].kernel) - before).max() > 0

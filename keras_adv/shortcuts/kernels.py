@@ -1,4 +1,7 @@
-"""Layers with cheaper input gradients on a CPU. Weights get no gradient."""
+"""Layers with cheaper input gradients on a CPU.
+
+Weights get no gradient: on JAX, a custom gradient may not close over one that is being trained.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -55,6 +58,7 @@ class Axis(NamedTuple):
 
 def convolution(kernel: Tensor, down: Axis, across: Axis) -> Kernel | None:
     """This convolution with its cheapest input gradient, or `None` if that is the stock one."""
+    kernel = ops.stop_gradient(kernel)
     channels, area = kernel.shape[2], down.hops * down.stride * across.hops * across.stride
     if area * channels <= MOST_PATCH_VALUES:
         pull_back = backend.fused(_gradient_by_patches(kernel, down, across))
@@ -152,6 +156,7 @@ def max_pool(shape: tuple[int, ...]) -> Kernel:
 
 def dense(kernel: Tensor) -> Kernel:
     """XLA would otherwise transpose the kernel at every step of a loop."""
+    kernel = ops.stop_gradient(kernel)
     backward = ops.transpose(kernel)
     return ops.custom_gradient(
         lambda x: (ops.matmul(x, kernel), lambda upstream: ops.matmul(upstream, backward))
