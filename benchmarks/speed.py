@@ -28,7 +28,7 @@ SIZES = {
     "transformer": [(64, 128)],
     "resnet18": [(8, 16)],
 }
-LIGHT = ("mlp", "small_cnn", "transformer")  # elsewhere XLA only slows CleverHans down
+LIGHT = ("mlp", "small_cnn", "transformer")  # where CleverHans also runs under XLA
 
 
 class Entry(NamedTuple):
