@@ -22,6 +22,7 @@ Tree = Any  # a tensor, or lists, tuples and dicts of them
 NAME: str = keras.backend.backend()
 if NAME == "tensorflow":
     import tensorflow as tf
+    from tensorflow.python.util import _pywrap_util_port
 elif NAME == "jax":
     import jax
 elif NAME == "torch":
@@ -133,8 +134,10 @@ def fused(function: Callable[..., Tree]) -> Callable[..., Tree]:
     return function
 
 
-def add_bias(x: Tensor, bias: Tensor) -> Tensor:
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
     """In the form that TensorFlow merges into the convolution before it."""
+    if bias is None:
+        return x
     return tf.nn.bias_add(x, bias) if NAME == "tensorflow" else x + bias
 
 
@@ -178,6 +181,11 @@ def on_cpu() -> bool:
     if NAME == "jax":
         return jax.default_backend() == "cpu"
     return not torch.cuda.is_available()
+
+
+def uses_onednn() -> bool:
+    """TensorFlow turns it on only for CPUs with instructions for neural networks."""
+    return NAME == "tensorflow" and _pywrap_util_port.IsMklEnabled()
 
 
 def has_several_devices() -> bool:

@@ -60,6 +60,19 @@ def test_convolutions_and_pools(seed):
     assert_same_as_plain(model, x)
 
 
+@pytest.mark.parametrize("padding", ["same", "valid"])
+def test_grey_images_read_in_runs(padding, monkeypatch):
+    monkeypatch.setattr(backend, "uses_onednn", lambda: False)
+    random, image = np.random.default_rng(0), keras.Input((13, 18, 1))
+    shapes = [((4, 4), 2), ((3, 3), 1), ((1, 1), 2), ((2, 7), (3, 2)), ((5, 2), (2, 1)), (3, 2)]
+    branches = [
+        layers.Flatten()(layers.Conv2D(3, *each, padding, use_bias=number > 0)(image))
+        for number, each in enumerate(shapes)
+    ]
+    model = keras.Model(image, layers.Concatenate()(branches))
+    assert_same_as_plain(model, random.random((2, 13, 18, 1), "float32"))
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_branches_shared_layers_nesting_and_foreign_layers(training):
     class Doubled(layers.Conv2D):

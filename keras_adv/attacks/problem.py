@@ -138,7 +138,7 @@ class Problem:
     def has(self, gradient: Point) -> Tensor:
         """Whether each example has a gradient on features that may change."""
         balls = self.region.balls
-        has = [rows.total(ops.abs(each) * ball.mask) > 0 for each, ball in zip(gradient, balls)]
+        has = [rows.any_of((each != 0) & (ball.mask > 0)) for each, ball in zip(gradient, balls)]
         if self.strict:  # an input with no budget needs none
             has = [each | ops.all(ball.mask * ball.epsilon == 0) for each, ball in zip(has, balls)]
         return (ops.all if self.strict else ops.any)(ops.stack(has), axis=0)

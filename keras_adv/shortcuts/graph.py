@@ -4,7 +4,6 @@ Whatever depends on the weights alone is worked out once, before the attack's lo
 layers are rewritten; any other layer, and any other kind of model, runs as it is.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -119,17 +118,15 @@ class _Rewriting:
             self.relu_after.add(id(pool.operation))
         kernel, bias = ops.cast(kernel, dtype), None if bias is None else ops.cast(bias, dtype)
 
-        convolve: kernels.Kernel = functools.partial(layer.convolution_op, kernel=kernel)
+        def stock(x: Tensor) -> Tensor:
+            return backend.add_bias(layer.convolution_op(x, kernel), bias)
+
+        convolve: kernels.Kernel = stock
         if self.new_kernels and wiring.is_dense_convolution(node):
             sizes = zip(node.input_tensors[0].shape[1:], layer.kernel_size, layer.strides)
             axes = [kernels.Axis(*each, layer.padding == "same") for each in sizes]
-            convolve = kernels.convolution(kernel, *axes) or convolve
-
-        def step(x: Tensor) -> Tensor:
-            x = convolve(ops.cast(x, dtype))
-            return activation(x if bias is None else backend.add_bias(x, bias))
-
-        return step
+            convolve = kernels.convolution(kernel, bias, *axes) or stock
+        return lambda x: activation(convolve(ops.cast(x, dtype)))
 
 
 def _affine(norm: layers.BatchNormalization) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Layers with cheaper input gradients on a CPU.
+"""Layers that are cheaper on a CPU, most of them in their input gradients.
 
 Weights get no gradient: on JAX, a custom gradient may not close over one that is being trained.
 """
@@ -17,6 +17,7 @@ Kernel = Callable[[Tensor], Tensor]
 
 
 MOST_PATCH_VALUES = 32  # past this, writing out every patch costs more than it saves
+GREY_RUN = 4  # pixels of a one-channel image that are read as the channels of one
 
 
 class Axis(NamedTuple):
@@ -56,9 +57,9 @@ class Axis(NamedTuple):
         return np.where((taps >= 0) & (taps < self.width), taps, self.width), (-first, after)
 
 
-def convolution(kernel: Tensor, down: Axis, across: Axis) -> Kernel | None:
+def convolution(kernel: Tensor, bias: Tensor | None, down: Axis, across: Axis) -> Kernel | None:
     """This convolution with its cheapest input gradient, or `None` if that is the stock one."""
-    kernel = ops.stop_gradient(kernel)
+    kernel, bias = ops.stop_gradient(kernel), None if bias is None else ops.stop_gradient(bias)
     channels, area = kernel.shape[2], down.hops * down.stride * across.hops * across.stride
     if area * channels <= MOST_PATCH_VALUES:
         pull_back = backend.fused(_gradient_by_patches(kernel, down, across))
@@ -66,10 +67,45 @@ def convolution(kernel: Tensor, down: Axis, across: Axis) -> Kernel | None:
         pull_back = _gradient_by_convolutions(kernel, down, across)
     else:
         return None
+    forward = _forward(kernel, bias, down, across)
+    return ops.custom_gradient(lambda x: (forward(x), lambda upstream: pull_back(upstream)))
+
+
+def _forward(kernel: Tensor, bias: Tensor | None, down: Axis, across: Axis) -> Kernel:
+    """Eigen, which convolves where oneDNN does not, reads a grey image one value at a time."""
+    _, _, channels, filters = kernel.shape
+    if channels == 1 and across.stride <= 2:
+        is_narrow = filters * GREY_RUN // across.stride <= 32  # XLA's gain ends here
+        if is_narrow if backend.under_xla() else not backend.uses_onednn():
+            return _forward_by_runs(kernel, bias, down, across)
     strides, padding = (down.stride, across.stride), "same" if down.same else "valid"
-    return ops.custom_gradient(
-        lambda x: (_convolve(x, kernel, strides, padding), lambda upstream: pull_back(upstream))
-    )
+    return lambda x: backend.add_bias(_convolve(x, kernel, strides, padding), bias)
+
+
+def _forward_by_runs(kernel: Tensor, bias: Tensor | None, down: Axis, across: Axis) -> Kernel:
+    """Reads a run of pixels as channels, and writes the outputs for that run as more filters."""
+    height, _, _, filters = kernel.shape
+    shifts = range(0, GREY_RUN, across.stride)
+    reach = -(-(shifts[-1] + across.width) // GREY_RUN)  # in runs
+    spare = reach * GREY_RUN - across.width
+    shifted = [ops.pad(kernel, ((0, 0), (n, spare - n), (0, 0), (0, 0))) for n in shifts]
+    weights = ops.reshape(ops.concatenate(shifted, axis=3), (height, reach, GREY_RUN, -1))
+    bias = None if bias is None else ops.tile(bias, [len(shifts)])
+    runs = -(-across.outputs // len(shifts))
+    rows, columns = (down.outputs - 1) * down.stride + height, (runs + reach - 1) * GREY_RUN
+
+    def forward(x: Tensor) -> Tensor:
+        x = ops.reshape(x, (-1, down.size, across.size))[:, :rows, :columns]
+        ends = [
+            (axis.before, full - axis.before - size)
+            for axis, full, size in zip((down, across), (rows, columns), x.shape[1:])
+        ]
+        x = ops.reshape(ops.pad(x, ((0, 0), *ends)), (-1, rows, columns // GREY_RUN, GREY_RUN))
+        x = backend.add_bias(_convolve(x, weights, (down.stride, 1)), bias)
+        x = ops.reshape(x, (-1, runs * len(shifts) * filters))[:, : across.outputs * filters]
+        return ops.reshape(x, (-1, down.outputs, across.outputs, filters))
+
+    return forward
 
 
 def _gradient_by_convolutions(kernel: Tensor, down: Axis, across: Axis) -> Kernel:
