@@ -114,11 +114,16 @@ def map_batches(function: Callable[..., Tree], data: Tree, size: int, bar: Any =
     return merge(results, length(data))
 
 
+def lanes() -> int:
+    """How many batches run at once. On a CPU, a second fills the gaps that small kernels leave."""
+    return 2 if backend.on_cpu() and backend.NAME != "torch" else 1
+
+
 def side_by_side(function: Callable[..., Value], *batches: Any) -> list[Value]:
-    """Maps over batches. On a CPU, two at once fill the gaps that small kernels leave."""
-    if not backend.on_cpu() or backend.NAME == "torch" or len(batches[0]) < 2:
+    """Maps over batches, in all lanes."""
+    if min(lanes(), len(batches[0])) < 2:
         return list(map(function, *batches))
-    pool = ThreadPoolExecutor(2)
+    pool = ThreadPoolExecutor(lanes())
     try:
         return list(pool.map(function, *batches))
     finally:

@@ -153,6 +153,16 @@ def test_a_stream_in_many_blocks_gives_the_same_verdicts(monkeypatch):
     assert report.adversarial is None
 
 
+def test_targets_that_share_a_batch_each_count():
+    model, x, y, needed = linear_case(classes=10, count=400)
+    likeliest = ka.evaluate(model, x, y, attack=ka.APGD(0.05, steps=10, targets=1, loss="margin"))
+    only_by_others = np.flatnonzero(likeliest.robust & (needed < 0.05))[:5]
+    rows = np.concatenate([only_by_others, np.flatnonzero(needed > 0.05)[:4]])
+    attack = ka.APGD(0.05, steps=10, targets=9, loss="margin")
+    report = ka.evaluate(model, x[rows], y[rows], attack=attack)
+    assert report.robust.tolist() == [False] * 5 + [True] * 4
+
+
 def test_the_curve_is_exact_and_never_rises():
     model, x, y, needed = linear_case(2)
     curve = ka.robustness_curve(model, x, y, attack=ka.FGSM(0.1), epsilons=[0.1, 0, 0.02])

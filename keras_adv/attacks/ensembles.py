@@ -112,11 +112,16 @@ class Rivals:
     def attack(self, attack: APGD, pairs: np.ndarray, label: str) -> np.ndarray:
         """Attacks the open `pairs`. Returns how far off each newly broken example had seemed."""
         rows, ranks = np.nonzero(pairs & self.open)
-        outcome = self.contest.run(attack, rows, ranks.astype("int32"), label)
-        if outcome is None:
-            return np.zeros(0)
-        before, broke = self.left[rows, ranks], outcome.fooled & ~self.contest.robust[rows]
-        self.left[rows, ranks] = np.fmin(before, -outcome.loss / self.gap[rows, ranks])
+        before, fooled = self.left[rows, ranks], np.zeros(len(rows), bool)
+        # An example comes once for each rival, so pairs too go a block at a time.
+        size = batches.block_size(self.contest.x, self.contest.judge.batch_size)
+        for first in range(0, max(len(rows), 1), size):
+            part = slice(first, first + size)
+            row, rank = rows[part], ranks[part].astype("int32")
+            if (outcome := self.contest.run(attack, row, rank, label)) is not None:
+                fooled[part] = outcome.fooled
+                self.left[row, rank] = np.fmin(before[part], -outcome.loss / self.gap[row, rank])
+        broke = fooled & ~self.contest.robust[rows]
         return np.array([before[broke & (rows == row)].min() for row in np.unique(rows[broke])])
 
 

@@ -27,6 +27,17 @@ class Outcome(NamedTuple):
     had_gradient: np.ndarray
     had_nan: np.ndarray
 
+    def absorb(self, rows: np.ndarray, new: "Outcome") -> None:
+        """Takes in more runs on these rows. A row may come several times."""
+        order = np.lexsort((new.loss, new.fooled))[::-1]
+        chosen = order[np.unique(rows[order], return_index=True)[1]]
+        fooled, was_fooled = new.fooled[chosen], self.fooled[rows[chosen]]
+        is_higher = new.loss[chosen] > self.loss[rows[chosen]]
+        chosen = chosen[np.where(fooled == was_fooled, is_higher, fooled)]
+        batches.put(self[:3], rows[chosen], batches.take(new[:3], chosen))
+        np.logical_or.at(self.had_gradient, rows, new.had_gradient)
+        np.logical_or.at(self.had_nan, rows, new.had_nan)
+
 
 class Pieces:
     """An attack's compiled functions, which serve any epsilon, seed and number of steps."""
@@ -101,15 +112,19 @@ class Search:
             )
         runs, total = ranks * attack.restarts, batches.length(x)
         best = self.once(x, y, np.zeros(total, "int32"), bar, 1 / runs)
+        # Rows that would leave a batch part empty wait for the next run, and share its batches.
+        width = self.batch_size * batches.lanes()
+        rows, rank = np.zeros((2, 0), "int32")
         for number in range(1, runs):
             left = np.flatnonzero(~best.fooled)
             batches.advance(bar, (total - len(left)) / runs)
-            if len(left):
-                rank = np.full(len(left), number % ranks, "int32")
-                new = self.once(batches.take(x, left), batches.take(y, left), rank, bar, 1 / runs)
-                worse = new.fooled | (new.loss > best.loss[left])
-                new.had_gradient[:] |= best.had_gradient[left]
-                batches.put(best, left[worse], batches.take(new, worse))
+            rows = np.concatenate([rows, left])
+            rank = np.concatenate([rank, np.full(len(left), number % ranks, "int32")])
+            if count := len(rows) if number == runs - 1 else len(rows) // width * width:
+                some_x, some_y = batches.take((x, y), rows[:count])
+                new = self.once(some_x, some_y, rank[:count], bar, 1 / runs)
+                best.absorb(rows[:count], new)
+                rows, rank = rows[count:], rank[count:]
         return best
 
     def once(
