@@ -23,6 +23,7 @@ from helpers import (
 from keras import layers
 from PIL import Image
 
+import keras_adv as ka
 from keras_adv import data
 from keras_adv.cli import main
 from keras_adv.training import architectures, feed, recipes, runs
@@ -112,6 +113,14 @@ def test_models_side_by_side_with_a_page_and_a_gate(capsys):
     ]
     page = Path("out.html").read_text()
     assert page.count('src="data:image/png') == page.count("src=") == 3
+    for report in (natural, robust):
+        curve = dict(report["curve"])
+        assert (curve[0], curve[0.1]) == (report["clean_accuracy"], report["robust_accuracy"])
+        assert list(curve.values()) == sorted(curve.values(), reverse=True)
+    test = data.load("sample").test
+    x, y, attack = test.images(slice(64)), test.labels[:64], ka.PGD(0.1, steps=10, seed=0)
+    direct = ka.robustness_curve(reference_model("pgd_cnn"), x, y, attack=attack, epsilons=curve)
+    np.testing.assert_allclose(list(curve.values()), list(direct.values()), atol=2.1 / 64)
 
 
 def test_a_finding_fails_the_gate_and_input_range_is_honoured():
@@ -133,8 +142,10 @@ def test_a_finding_fails_the_gate_and_input_range_is_honoured():
         "--fail-under",
         "0.1",
     ]
-    assert main(["evaluate", "flat.keras", *flags]) == 1
+    assert main(["evaluate", "flat.keras", *flags, "--html", "out.html"]) == 1
     report = stored("evaluation.json")
+    assert report["curve_findings"][0]["code"] == "zero_gradients"
+    assert "The estimates for flat.keras may be too high" in Path("out.html").read_text()
     assert report["clean_accuracy"] > 0.7 and report["findings"][0]["code"] == "zero_gradients"
 
 

@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
             each.model, each.test, attack, each.name, each.class_names, args.batch_size
         )
         if args.html:
-            report.curve = assessment.curve(each.model, each.test, attack, args.batch_size)
+            report = assessment.with_curve(report, each.model, each.test, attack, args.batch_size)
         reports.append(report)
     tables.show(reports)
     home = candidates[0].folder if len(candidates) == 1 else None
@@ -80,7 +80,10 @@ def _write(reports: list[Report], json_path: Path, html_path: Path | None) -> No
     if html_path:
         from keras_adv.evaluation import page  # Matplotlib is slow to load
 
-        note = f"Measured on up to {assessment.CURVE_EXAMPLES} of the test images."
+        note = (
+            "The table's two figures are points of the curve. The others are estimates from up to "
+            f"{assessment.CURVE_EXAMPLES} images on each side of epsilon."
+        )
         files.write_text(html_path, page.render(reports, note))
         print(f"Wrote {html_path}")
 

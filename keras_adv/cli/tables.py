@@ -32,5 +32,7 @@ def show(reports: list[Report]) -> None:
     for report in reports:
         for finding in report.findings:
             print(f"Finding for {report.name}: {finding}")
+        for finding in report.curve_findings:
+            print(f"The curve for {report.name} may be too high. {finding.cause}")
         for note in report.notes:
             print(f"Note for {report.name}: {note}")

@@ -88,6 +88,22 @@ class Evaluation:
             examples=examples,
         )
 
+    def curve(
+        self, epsilons: Sequence[float], verbose: bool | str, total: int | None = None
+    ) -> dict[float, float]:
+        attacks = {
+            epsilon: [each.replace(epsilon=epsilon) for each in self.attacks]
+            for epsilon in sorted(map(float, epsilons))
+        }
+        robust, seen = dict.fromkeys(attacks, 0), 0
+        for contest in self.contests(verbose, total):
+            seen += len(contest.y)
+            for epsilon in attacks:
+                if epsilon > 0:
+                    play(contest, attacks[epsilon])
+                robust[epsilon] += len(contest.survivors)
+        return {epsilon: count / seen for epsilon, count in robust.items()}
+
 
 def play(contest: Contest, attacks: list[Any]) -> None:
     labels = [each.label for each in attacks]
@@ -147,16 +163,6 @@ def robustness_curve(
     A break at one budget holds at every larger one, so the curve never rises.
     """
     evaluation = Evaluation(model, x, y, attack, batch_size)
-    attacks = {
-        epsilon: [each.replace(epsilon=epsilon) for each in evaluation.attacks]
-        for epsilon in sorted(map(float, epsilons))
-    }
-    robust, total = dict.fromkeys(attacks, 0), 0
-    for contest in evaluation.contests(verbose):
-        total += len(contest.y)
-        for epsilon in attacks:
-            if epsilon > 0:
-                play(contest, attacks[epsilon])
-            robust[epsilon] += len(contest.survivors)
+    curve = evaluation.curve(epsilons, verbose)
     findings.warn(findings.of_stages(evaluation.judge), "Some points of the curve")
-    return {epsilon: count / total for epsilon, count in robust.items()}
+    return curve

@@ -61,6 +61,7 @@ class Report:
         findings: Reasons to doubt the figure.
         stages: For each attack in turn, its name and the robust accuracy after it.
         notes: What was done differently for this model, and is no cause for doubt.
+        curve_findings: Reasons to doubt the points of `curve` at other budgets.
     """
 
     attack: str
@@ -76,6 +77,7 @@ class Report:
     name: str = "model"
     class_names: list[str] | None = None
     curve: dict[float, float] | None = None
+    curve_findings: list[Finding] = dataclasses.field(default_factory=list)
 
     @property
     def clean_accuracy(self) -> float:
@@ -125,6 +127,7 @@ class Report:
             "stages": self.stages,
             "per_class": self.per_class,
             "curve": self.curve and [list(each) for each in self.curve.items()],
+            "curve_findings": [dataclasses.asdict(each) for each in self.curve_findings],
             "robust": "".join(map(str, self.robust.astype(int))),
             "versions": versions(),
         }

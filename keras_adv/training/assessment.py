@@ -15,7 +15,8 @@ from keras_adv.attacks.ensembles import AutoAttack, Cascade
 from keras_adv.attacks.fab import FAB
 from keras_adv.attacks.gradient import FGSM, PGD
 from keras_adv.attacks.square import Square
-from keras_adv.evaluation.evaluate import Evaluation, robustness_curve
+from keras_adv.evaluation import findings
+from keras_adv.evaluation.evaluate import Evaluation
 from keras_adv.evaluation.report import Report
 from keras_adv.training import feed, recipes, runs
 from keras_adv.verdicts import class_count
@@ -30,7 +31,7 @@ ATTACKS: dict[str, Any] = {
     "square": Square,
 }
 CURVE_EXAMPLES = 256
-CURVE_BUDGETS = (0, 0.25, 0.5, 1, 1.5, 2)  # in epsilons
+SMALLER_BUDGETS, LARGER_BUDGETS = (0.25, 0.5), (1.5, 2)  # in epsilons
 
 
 def attack_named(name: str | None, epsilon: float, norm: str, seed: int, **options: Any) -> Any:
@@ -73,12 +74,30 @@ def assess(
     return dataclasses.replace(report, name=name, class_names=class_names)
 
 
-def curve(
-    model: keras.Model, split: datasets.Split, attack: Any, batch_size: int | None
-) -> dict[float, float]:
-    batches = _batches(model, feed.limited(split, CURVE_EXAMPLES))
-    epsilons = [attack.epsilon * each for each in CURVE_BUDGETS]
-    return robustness_curve(model, batches, attack=attack, epsilons=epsilons, batch_size=batch_size)
+def with_curve(
+    report: Report, model: keras.Model, split: datasets.Split, attack: Any, batch_size: int | None
+) -> Report:
+    """Adds a curve that passes through the report's own two figures.
+
+    Below epsilon only the broken examples are in doubt, and above it only the robust ones, so a
+    sample of each kind stands for the rest.
+    """
+    curve = {0.0: report.clean_accuracy, float(attack.epsilon): report.robust_accuracy}
+    found: dict[str, findings.Finding] = {}
+    for in_doubt, certain, budgets in (
+        (report.correct & ~report.robust, report.robust_accuracy, SMALLER_BUDGETS),
+        (report.robust, 0.0, LARGER_BUDGETS),
+    ):
+        shares = dict.fromkeys([float(attack.epsilon * each) for each in budgets], 0.0)
+        rows = np.random.default_rng(0).permutation(np.flatnonzero(in_doubt))[:CURVE_EXAMPLES]
+        if len(rows):
+            sample = _batches(model, split.subset(np.sort(rows)))
+            evaluation = Evaluation(model, sample, None, attack, batch_size)
+            shares = evaluation.curve(list(shares), "auto", len(rows))
+            found |= {each.code: each for each in findings.of_stages(evaluation.judge)}
+        curve = {e: certain + float(in_doubt.mean()) * s for e, s in shares.items()} | curve
+    curve = dict(sorted(curve.items()))
+    return dataclasses.replace(report, curve=curve, curve_findings=list(found.values()))
 
 
 @dataclasses.dataclass
