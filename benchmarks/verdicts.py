@@ -2,9 +2,9 @@
 
     python benchmarks/verdicts.py --data FASHION_MNIST_FOLDER [CASE ...]
 
-Trained models and the authors' verdicts are kept in `--work`, so only the first run is slow.
-With `--time` the authors' code runs again, so that all times come from one run. `--memory` only
-runs `evaluate.py` on 1,000 to 10,000 images.
+The authors' verdicts on the reference models are stored with them. Other models, and the verdicts
+on those, are kept in `--work`, so only the first run is slow. With `--time` the authors' code runs
+again, so that all times come from one run. `--memory` runs `evaluate.py` on 1,000 to 10,000 images.
 """
 
 import argparse
@@ -31,6 +31,15 @@ CASES = {
     "batchnorm": ("batchnorm", "inf", 0.1),
     "trades": ("trades", "inf", 0.1),
     "fgsm": ("fgsm", "inf", 0.1),
+    "pooled": ("pooled", "inf", 0.05),
+    "dense": ("dense", "inf", 0.05),
+    "scaled": ("natural_cnn", "inf", 0.03),
+    "rounded": ("natural_cnn", "inf", 0.03),
+}
+# These hide the gradients of a model and keep its answers, so the original's verdicts still hold.
+DISGUISES = {
+    "scaled": lambda model: [model, layers.Rescaling(1000.0), layers.Softmax()],
+    "rounded": lambda model: [layers.Lambda(lambda x: keras.ops.round(x * 255) / 255), model],
 }
 
 
@@ -46,6 +55,18 @@ def train(name: str, split: datasets.Split) -> keras.Model:
             base.add(layers.Activation("silu"))
         base.add(layers.Flatten())
         base.add(layers.Dense(10))
+    elif name == "pooled":
+        base, objective = keras.Sequential([keras.Input((28, 28, 1))]), ka.MART()
+        for filters in (8, 16):
+            base.add(layers.Conv2D(filters, 3, activation="relu"))
+            base.add(layers.MaxPooling2D())
+        base.add(layers.Flatten())
+        base.add(layers.Dense(10))
+    elif name == "dense":
+        hidden = [layers.Dense(units, activation="gelu") for units in (256, 128)]
+        base = keras.Sequential(
+            [keras.Input((28, 28, 1)), layers.Flatten(), *hidden, layers.Dense(10)]
+        )
     elif name == "trades":
         objective = ka.TRADES()
     else:
@@ -81,6 +102,8 @@ def run_one(args: argparse.Namespace) -> None:
     if not path.exists():
         train(name, data.train).save(path)
     model = keras.saving.load_model(path)
+    if disguise := DISGUISES.get(args.cases[0]):
+        model = keras.Sequential([keras.Input((28, 28, 1)), *disguise(model)])
     x, y = data.test.images(slice(1000)), data.test.labels[:1000]
     if args.only == "authors":
         result = authors(model, x, y, norm, epsilon)
@@ -98,6 +121,14 @@ def measure(args: argparse.Namespace, case: str, who: str, again: bool = True) -
         flags = ["--data", args.data, "--work", args.work, "--only", who]
         subprocess.run([sys.executable, __file__, case, *flags], check=True)
     return json.loads(path.read_text())
+
+
+def authors_verdicts(args: argparse.Namespace, case: str) -> dict:
+    name, norm, _ = CASES[case]
+    stored = REFERENCE / f"{name}.L{norm}.json"
+    if stored.exists() and (case in DISGUISES or not args.time):
+        return {"robust": [each == "1" for each in json.loads(stored.read_text())["robust"]]}
+    return measure(args, case, "authors", again=args.time)
 
 
 def whole_command(args: argparse.Namespace, *flags: str) -> tuple[float, float]:
@@ -131,13 +162,14 @@ def main() -> None:
             print(f"evaluate.py on {count:,} images: {seconds:.1f} s, {peak:,.0f} MiB")
         return
     for case in args.cases:
-        reference = measure(args, case, "authors", again=args.time)
-        theirs = np.array(reference["robust"])
-        print(f"{case}: authors {theirs.sum()} robust, {reference['seconds']:.0f} s", flush=True)
+        reference = authors_verdicts(args, case)
+        theirs, is_timed = np.array(reference["robust"]), args.time and "seconds" in reference
+        took = f", {reference['seconds']:.0f} s" if is_timed else ""
+        print(f"{case}: authors {theirs.sum()} robust{took}", flush=True)
         for who in args.ours:
             result = measure(args, case, who)
             ours, seconds = np.array(result["robust"]), result["seconds"]
-            speed = f", {reference['seconds'] / seconds:.1f}x" if args.time else ""
+            speed = f", {reference['seconds'] / seconds:.1f}x" if is_timed else ""
             print(
                 f"{case}: {who} {ours.sum()} robust, missed {np.sum(ours & ~theirs)}, broke "
                 f"{np.sum(theirs & ~ours)} more, {seconds:.1f} s{speed}",
