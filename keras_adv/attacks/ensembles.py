@@ -99,19 +99,14 @@ class Rivals:
     def open(self) -> np.ndarray:
         return np.broadcast_to(self.contest.robust[:, None], self.left.shape)
 
-    def nearest(self, count: int) -> float:
-        """The `left` within which `count` open pairs lie."""
-        left = np.sort(self.left[self.open])
-        return float(left[min(count, len(left)) - 1]) if len(left) else 0.0
-
     def examples(self) -> np.ndarray:
         """The survivors, the nearest to a break first."""
         rows = self.contest.survivors
         return rows[np.argsort(self.left[rows].min(axis=1), kind="stable")]
 
-    def attack(self, attack: APGD, pairs: np.ndarray, label: str) -> np.ndarray:
+    def attack(self, attack: APGD, pairs: np.ndarray, label: str, tries: int = 1) -> np.ndarray:
         """Attacks the open `pairs`. Returns how far off each newly broken example had seemed."""
-        rows, ranks = np.nonzero(pairs & self.open)
+        rows, ranks = np.repeat(np.nonzero(pairs & self.open), tries, axis=1)
         before, fooled = self.left[rows, ranks], np.zeros(len(rows), bool)
         # An example comes once for each rival, so pairs too go a block at a time.
         size = batches.block_size(self.contest.x, self.contest.judge.batch_size)
@@ -120,7 +115,7 @@ class Rivals:
             row, rank = rows[part], ranks[part].astype("int32")
             if (outcome := self.contest.run(attack, row, rank, label)) is not None:
                 fooled[part] = outcome.fooled
-                self.left[row, rank] = np.fmin(before[part], -outcome.loss / self.gap[row, rank])
+                np.fmin.at(self.left, (row, rank), -outcome.loss / self.gap[row, rank])
         broke = fooled & ~self.contest.robust[rows]
         return np.array([before[broke & (rows == row)].min() for row in np.unique(rows[broke])])
 
@@ -153,8 +148,11 @@ class Cascade(Ensemble):
         nearest = rivals.examples()[: contest.judge.batch_size]
         contest.run(self._member(APGD), nearest, label="APGD-CE on near misses")
         late = scouted - len(contest.survivors)
-        surprises = self._cross_check(rivals)
-        if blind or surprises or late > max(3, 0.02 * scouted):
+        surprises = self._cross_check(rivals, queries=400)
+        if surprises == 1:  # sound models too lose one now and then, so ask again before escalating
+            surprises += self._cross_check(rivals, queries=1000)
+            self._restart(rivals)
+        if blind or surprises > 1 or late > max(3, 0.02 * scouted):
             self._escalate(rivals, in_full=bool(blind) or surprises > 2)
 
     def _toward_rival(self, steps: int) -> APGD:
@@ -166,29 +164,39 @@ class Cascade(Ensemble):
         for pairs in (ranks < 1, (ranks >= 1) & (ranks < 3), ranks >= 3):
             rivals.attack(self._toward_rival(5), pairs, "APGD-5 toward each class")
 
-    def _close_in(self, rivals: Rivals, steps: int, reach: float, label: str) -> int:
-        """Attacks the pairs within `reach`, and then within twice that of the furthest break."""
+    def _close_in(
+        self, rivals: Rivals, steps: int, reach: float, label: str, tries: int = 1
+    ) -> int:
+        """Attacks the pairs within `reach`, and then those a good way past the furthest break."""
         left, done, found = rivals.left.copy(), np.zeros_like(rivals.open), 0
-        reach = max(reach, rivals.nearest(rivals.contest.judge.batch_size))
+        in_order, batch_size = np.sort(left[rivals.open]), rivals.contest.judge.batch_size
+
+        def reach_of(count: int) -> float:
+            return float(in_order[:count].max(initial=0))
+
+        reach = max(reach, reach_of(batch_size if tries == 1 else batch_size // 2))
         while (pairs := (left <= reach) & ~done & rivals.open).any():
-            breaks = rivals.attack(self._toward_rival(steps), pairs, label)
-            done, found = done | pairs, found + len(breaks)
-            reach = max(reach, 2 * breaks.max(initial=0))
+            breaks = rivals.attack(self._toward_rival(steps), pairs, label, tries)
+            done, found, furthest = done | pairs, found + len(breaks), breaks.max(initial=0)
+            # Far out, pairs crowd together, and twice the distance would take in all of them.
+            reach = max(reach, min(2 * furthest, reach_of(3 * np.sum(in_order <= furthest))))
         return found
 
     def _restart(self, rivals: Rivals) -> None:
-        for _ in range(self.MOST_RESTARTS):
-            if not self._close_in(rivals, 50, 0.04, "Restarts on near misses"):
-                break
+        """The last few breaks come in only one run of five or ten, so the nearest get many."""
+        found: list[int] = []
+        while len(found) < self.MOST_RESTARTS and found[-2:] != [0, 0]:
+            found.append(self._close_in(rivals, 50, 0.04, "Restarts on near misses", tries=4))
 
-    def _cross_check(self, rivals: Rivals) -> int:
+    def _cross_check(self, rivals: Rivals, queries: int) -> int:
         """Counts the breaks of weaker attacks, which find none after sound gradients."""
         contest = rivals.contest
         before = len(contest.survivors)
         contest.run(self._member(FGSM))
         if not contest.judge.is_random:  # random search cannot tell progress from noise
             nearest = rivals.examples()[: contest.judge.batch_size]
-            contest.run(self._member(Square, queries=400), nearest, label="Square on near misses")
+            square = self._member(Square, queries=queries)
+            contest.run(square, nearest, label="Square on near misses")
         return before - len(contest.survivors)
 
     def _escalate(self, rivals: Rivals, in_full: bool) -> None:
