@@ -80,6 +80,11 @@ def put(data: Tree, index: Any, values: Tree) -> None:
         whole[index] = part
 
 
+def first_of_each(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """For each row that `rows` names, the position among its repeats that is first in `order`."""
+    return order[np.unique(rows[order], return_index=True)[1]]
+
+
 def as_tensors(data: Tree) -> Tree:
     def convert(each: Any) -> Tensor:
         each = each if ops.is_tensor(each) else np.asarray(each)

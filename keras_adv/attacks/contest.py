@@ -170,8 +170,7 @@ class Contest:
             margin = np.where(is_right_class, -np.inf, logits).max(1) - logits[is_right_class]
         margin = np.where(wrong, np.inf, margin)
         # An example may come several times, once for each target: keep its worst.
-        order = np.argsort(-margin)
-        chosen = order[np.unique(rows[order], return_index=True)[1]]
+        chosen = batches.first_of_each(rows, np.argsort(-margin))
         chosen = chosen[margin[chosen] > self.margin[rows[chosen]]]
         batches.put(self.worst, rows[chosen], batches.take(point, chosen))
         self.margin[rows[chosen]] = margin[chosen]

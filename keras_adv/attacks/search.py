@@ -29,8 +29,7 @@ class Outcome(NamedTuple):
 
     def absorb(self, rows: np.ndarray, new: "Outcome") -> None:
         """Takes in more runs on these rows. A row may come several times."""
-        order = np.lexsort((new.loss, new.fooled))[::-1]
-        chosen = order[np.unique(rows[order], return_index=True)[1]]
+        chosen = batches.first_of_each(rows, np.lexsort((new.loss, new.fooled))[::-1])
         fooled, was_fooled = new.fooled[chosen], self.fooled[rows[chosen]]
         is_higher = new.loss[chosen] > self.loss[rows[chosen]]
         chosen = chosen[np.where(fooled == was_fooled, is_higher, fooled)]
@@ -120,7 +119,8 @@ class Search:
             batches.advance(bar, (total - len(left)) / runs)
             rows = np.concatenate([rows, left])
             rank = np.concatenate([rank, np.full(len(left), number % ranks, "int32")])
-            if count := len(rows) if number == runs - 1 else len(rows) // width * width:
+            count = len(rows) if number == runs - 1 else len(rows) // width * width
+            if count:
                 some_x, some_y = batches.take((x, y), rows[:count])
                 new = self.once(some_x, some_y, rank[:count], bar, 1 / runs)
                 best.absorb(rows[:count], new)
