@@ -5,6 +5,7 @@ import subprocess
 import sys
 import unicodedata
 
+import keras
 import numpy as np
 import pytest
 from PIL import Image
@@ -231,6 +232,88 @@ def test_bad_image_files_are_named(tmp_path):
             load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("folders", "test_folder"),
+    [
+        ("train/a/images train/b/images test/images val/a val/b", "val/b"),
+        ("train/a train/b test val/a val/b", "val/b"),
+        ("train/a train/b test/unknown valid/b", "valid/b"),
+        ("train/a train/b test/batch1 test/batch2 val/b", "val/b"),
+        ("train/a train/b val/images val/b", "val/b"),
+        ("train/a train/b test/images val/images/b", "val/images/b"),
+        ("train/train/a train/train/b test/test val/val/b", "val/val/b"),
+        ("training_set/a training_set/b test1 test_set/b", "test_set/b"),
+        ("images/train/a images/train/b images/test/b", "images/test/b"),
+        ("test/images val/a val/b", "val/b"),
+        ("test/all val/a val/b", "val/b"),
+    ],
+)
+def test_folders_without_labels_are_no_class_and_no_test_part(tmp_path, folders, test_folder):
+    for folder in folders.split():
+        save(tmp_path / folder / "1.png", PIXELS[int(folder == test_folder)])
+    data = load(tmp_path)
+    assert (data.class_names, data.test.labels[-1]) == (["a", "b"], 1)
+    np.testing.assert_array_equal(data.test.images()[-1], UNIT[1])
+
+
+def test_data_with_no_labelled_test_part_says_so(tmp_path):
+    for folder in ("train/a", "train/b", "test/images", "val/images"):
+        save(tmp_path / folder / "1.png")
+    with pytest.warns(UserWarning, match="test is not read"):
+        data = load(tmp_path)
+    assert (data.class_names, data.test) == (["a", "b"], None)
+    with pytest.raises(ValueError, match="no labelled images"):
+        load(tmp_path / "test")
+
+
+@pytest.mark.parametrize("size", [(5, 7), (40, 31), (13, 17)])
+@pytest.mark.parametrize(("colours", "channels"), [("grayscale", 1), ("rgb", 3), ("rgba", 4)])
+def test_like_keras_gives_what_its_loader_gives(tmp_path, size, colours, channels):
+    random, turned = np.random.default_rng(0), Image.Exif()
+    turned[0x0112] = 6
+    kinds = [f"{mode}.png" for mode in ("L", "LA", "P", "RGB", "RGBA")]
+    kinds += {1: ["L.jpg", "RGB.jpg"], 3: ["L.jpg", "RGB.jpg", "P.gif", "RGB.bmp"], 4: []}[channels]
+    names = ["2", "10", "Z", "a", unicodedata.normalize("NFD", "é"), "f", "1", "03", "0"]
+    for name, kind in zip(names, kinds):
+        image = Image.fromarray(random.integers(0, 256, (13, 17, 4), dtype=np.uint8))
+        save(tmp_path / name / kind, image.convert(kind.split(".")[0]), exif=turned)
+    (x, y), *_ = keras.utils.image_dataset_from_directory(
+        tmp_path, image_size=size, color_mode=colours, shuffle=False, verbose=False
+    )
+    split = load(tmp_path, image_shape=(*size, channels), like_keras=True).train
+    np.testing.assert_array_equal(split.labels, y)
+    np.testing.assert_allclose(split.images() * 255, x, atol=0.01)
+
+
+def test_like_keras_still_reads_other_formats_and_names_bad_files(tmp_path):
+    tiff, png = (save(tmp_path / name, COLOUR) for name in ("a.tif", "a.png"))
+    np.testing.assert_array_equal(*(read_image(f, (3, 4, 4), like_keras=True) for f in (tiff, png)))
+    png.write_bytes(png.read_bytes()[:100])
+    with pytest.raises(ValueError, match=r"a\.png.*truncated"):
+        read_image(png, like_keras=True)
+
+
+def test_an_open_shape_is_filled_from_the_files(tmp_path):
+    save(tmp_path / "a/1.png")
+    assert load(tmp_path, image_shape=(None, None, 3)).train.images().shape == (1, 8, 10, 3)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"class_names": "ab"}, "list of strings"),
+        ({"class_names": ["a", "b", "a"]}, "'a' twice"),
+        ({"image_shape": ()}, "height, width, channels"),
+        ({"image_shape": (0, 8, 1)}, "1 or more"),
+        ({"image_shape": (8, 8, 2)}, "1 or 3 channels"),
+    ],
+)
+def test_keywords_that_cannot_be_obeyed_are_refused(tmp_path, keywords, cause):
+    save(tmp_path / "a/1.png")
+    with pytest.raises(ValueError, match=cause):
+        load(tmp_path, **keywords)
+
+
 @pytest.fixture
 def define_tfds(tmp_path, monkeypatch):
     """Registers a data set with the real tensorflow-datasets, to be prepared in `tmp_path`."""
@@ -275,6 +358,18 @@ def test_tfds_set_is_prepared_and_found_again(define_tfds, height):
     assert first.name == f"toy{height or 0}:1.0.0"
     for data in (first, load(first.name)):
         assert (data.class_names, data.image_shape) == (["z", "y", "x"], (8, 10, 1))
+        np.testing.assert_array_equal(data.train.images(), UNIT)
+        np.testing.assert_array_equal(data.train.labels, LABELS)
+        assert data.test.labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("height", [8, None])
+def test_tfds_set_prepared_as_a_data_source(define_tfds, height):
+    import tensorflow_datasets as tfds
+
+    name = define_tfds(f"records{height or 0}", shape=(height, 10, 1))
+    assert tfds.data_source(name)["train"].dataset_info.file_format.value == "array_record"
+    for data in (load(name), load(f"{name}:1.0.0")):
         np.testing.assert_array_equal(data.train.images(), UNIT)
         np.testing.assert_array_equal(data.train.labels, LABELS)
         assert data.test.labels.tolist() == [0, 1]

@@ -1,70 +1,39 @@
 """A folder with a sub-folder of images per class, perhaps inside `train` and `test` folders."""
 
+import warnings
 from pathlib import Path
 
 from keras_adv.data import classes
 from keras_adv.data.images import common_shape, stored_as_grey, streamed
-from keras_adv.data.splits import ImageData, Shape
-
-# HEIC and AVIF are listed so that they are refused by name rather than silently left out.
-_SUFFIXES = {
-    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp",
-    ".pbm", ".pgm", ".ppm", ".heic", ".avif",
-}  # fmt: skip
-_PART_FOLDERS = {
-    "train": ("train", "training"),
-    "test": ("test", "testing", "val", "valid", "validation"),
-}
+from keras_adv.data.layouts import find_layout, image_files
+from keras_adv.data.splits import ImageData, OpenShape
 
 
-def read_folder(root: Path, image_shape: Shape | None) -> ImageData:
-    parts = {part: _files_by_class(folder) for part, folder in _part_folders(root).items()}
-    names = classes.in_order(name for by_class in parts.values() for name in by_class)
+def read_folder(root: Path, image_shape: OpenShape, like_keras: bool) -> ImageData:
+    parts, unlabelled = find_layout(root)
+    found = [folder.name for folders in parts.values() for folder in folders]
+    names = classes.in_keras_order(found) if like_keras else classes.in_order(found)
     files, labels = {}, {}
-    for part, by_class in parts.items():
+    for part, folders in parts.items():
+        by_class = {classes.canonical(each.name): sorted(image_files(each)) for each in folders}
         files[part] = [file for name in names for file in by_class.get(name, [])]
         labels[part] = [label for label, name in enumerate(names) for _ in by_class.get(name, [])]
         for file in files[part]:
             stored_as_grey(file)  # names a bad file now, not an hour into training
-    shape = image_shape or common_shape(files.get("train") or files["test"])
-    splits = {part: streamed(files[part], labels[part], shape) for part in parts}
-    return ImageData(str(root), names, shape, splits.get("train"), splits.get("test"))
-
-
-def _part_folders(root: Path) -> dict[str, Path]:
-    folders = {folder.name.lower(): folder for folder in _sub_folders(root)}
-    parts = {}
-    for part, names in _PART_FOLDERS.items():
-        if found := [folders[name] for name in names if name in folders]:
-            parts[part] = found[0]
-    # Beside "bus" and "car", a folder of images named "train" is a class.
-    only_parts = folders.keys() <= {*_PART_FOLDERS["train"], *_PART_FOLDERS["test"]}
-    is_divided = parts and (only_parts or any(map(_sub_folders, parts.values())))
-    return parts if is_divided else {"train": root}
-
-
-def _files_by_class(folder: Path) -> dict[str, list[Path]]:
-    by_class = {
-        classes.canonical(sub_folder.name): sorted(
-            path
-            for path in sub_folder.rglob("*")
-            if path.suffix.lower() in _SUFFIXES
-            and not path.is_dir()
-            and not any(map(_is_hidden, path.relative_to(sub_folder).parts))
+    shape = common_shape(files.get("train") or files["test"], image_shape, like_keras)
+    splits = {part: streamed(files[part], labels[part], shape, like_keras) for part in parts}
+    if unlabelled and "test" not in parts:
+        warnings.warn(
+            f"{unlabelled[0]} is not read: its images are not in folders named for the training "
+            "classes, so they have no labels.",
+            stacklevel=3,
         )
-        for sub_folder in _sub_folders(folder)
-    }
-    if not any(by_class.values()):
-        raise ValueError(
-            f"{folder} holds no labelled images. Expected a sub-folder of images per class, "
-            f"such as {folder / 'cat' / '1.jpg'}, or MNIST-style IDX files."
-        )
-    return by_class
-
-
-def _sub_folders(folder: Path) -> list[Path]:
-    return [path for path in folder.iterdir() if path.is_dir() and not _is_hidden(path.name)]
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "__pycache__", "@eaDir")
+    return ImageData(
+        str(root),
+        names,
+        shape,
+        splits.get("train"),
+        splits.get("test"),
+        has_own_order=False,
+        has_unlabelled_test=bool(unlabelled),
+    )

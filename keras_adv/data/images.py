@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from io import BytesIO
 from os import PathLike
+from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from keras_adv.data.arrays import white_level
-from keras_adv.data.splits import Shape, Split
+from keras_adv.data.splits import OpenShape, Shape, Split, completed, open_shape
 
 MAX_PIXELS = 80_000_000
 MAX_CHOSEN_SIDE = 224
@@ -21,17 +22,26 @@ _INSPECTED = 64
 ImageFile = str | PathLike[str] | bytes  # a path, or the contents of a file
 
 
-def read_image(path: ImageFile, shape: Shape | None = None) -> np.ndarray:
+def read_image(
+    path: ImageFile, shape: OpenShape | None = None, *, like_keras: bool = False
+) -> np.ndarray:
     """One upright image as float32 `(height, width, channels)` in [0, 1].
 
     With `shape` it is stretched to that size and made grey (1 channel) or RGB (3). Without, it
     keeps its size and is grey only if the file is. Transparency shows white.
+
+    With `like_keras` the pixels are those of `keras.utils.image_dataset_from_directory`, over
+    255: not turned upright, not smoothed when shrunk, and with transparency dropped or as a
+    fourth channel.
     """
-    if shape is not None and shape[2] not in (1, 3):
-        raise ValueError(f"Image files give 1 or 3 channels, but the shape asked for is {shape}.")
+    shape = open_shape("shape", shape)
+    _check_channels(shape, like_keras)
+    if like_keras:
+        return _read_like_keras(path, shape)
     with _opened(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        height, width, channels = shape or (image.height, image.width, 1 if _is_grey(image) else 3)
+        own = image.height, image.width, 1 if _is_grey(image) else 3
+        height, width, channels = completed(shape, own)
         planes = [
             np.asarray(Image.fromarray(plane).resize((width, height), Image.Resampling.BILINEAR))
             for plane in _planes(image, channels)
@@ -39,15 +49,41 @@ def read_image(path: ImageFile, shape: Shape | None = None) -> np.ndarray:
     return np.stack(planes * (channels // len(planes)), axis=-1).clip(0, 1)
 
 
-def common_shape(files: Sequence[ImageFile]) -> Shape:
-    """The commonest size, shrunk to one that a network can train on; grey if no colour shows."""
-    sizes = Counter(read_image(file).shape[:2] for file in _spread(files))
+def _read_like_keras(file: ImageFile, shape: OpenShape) -> np.ndarray:
+    from keras_adv.data import keras_loader  # loads TensorFlow, whatever the backend
+
+    own_channels = 1 if stored_as_grey(file) else 3  # this also holds the file to the size limit
+    channels = shape[2] or own_channels
+    content = file if isinstance(file, bytes) else Path(file).read_bytes()
+    pixels = keras_loader.decoded(content, channels)
+    if pixels is None:  # such as TIFF, or a damaged file, which this names
+        pixels = read_image(file, (None, None, min(channels, 3)))
+        pixels = np.pad(pixels, [(0, 0), (0, 0), (0, max(channels - 3, 0))], constant_values=1)
+    return keras_loader.resized(pixels, *completed(shape, pixels.shape)[:2]).clip(0, 1)
+
+
+def _check_channels(shape: OpenShape, like_keras: bool) -> None:
+    if shape[2] not in (None, 1, 3) and not (like_keras and shape[2] == 4):
+        counts = "1, 3 or 4" if like_keras else "1 or 3"
+        raise ValueError(f"Image files give {counts} channels, but the shape asked for is {shape}.")
+
+
+def common_shape(files: Sequence[ImageFile], asked: OpenShape, like_keras: bool) -> Shape:
+    """Fills the gaps in `asked`.
+
+    The size is the commonest, shrunk to one that a network can train on. With no colour to be
+    seen, there is one channel.
+    """
+    _check_channels(asked, like_keras)
+    if None not in asked:
+        return completed(asked, (0, 0, 0))
+    sizes = Counter(read_image(file, like_keras=like_keras).shape[:2] for file in _spread(files))
     size = sizes.most_common(1)[0][0]
     shrink = min(1, MAX_CHOSEN_SIDE / max(size))
     height, width = (max(1, round(side * shrink)) for side in size)
     maybe_colour = _spread([file for file in files if not stored_as_grey(file)])
     colour = any(np.ptp(read_image(file), axis=-1).any() for file in maybe_colour)
-    return height, width, 3 if colour else 1
+    return completed(asked, (height, width, 3 if colour else 1))
 
 
 def stored_as_grey(file: ImageFile) -> bool:
@@ -56,9 +92,11 @@ def stored_as_grey(file: ImageFile) -> bool:
         return _is_grey(image)
 
 
-def streamed(files: Sequence[ImageFile], labels: Sequence[int], shape: Shape) -> Split:
+def streamed(
+    files: Sequence[ImageFile], labels: Sequence[int], shape: Shape, like_keras: bool
+) -> Split:
     def read(rows: np.ndarray) -> np.ndarray:
-        images = [read_image(files[row], shape) for row in rows]
+        images = [read_image(files[row], shape, like_keras=like_keras) for row in rows]
         return np.array(images, np.float32).reshape(len(rows), *shape)
 
     return Split(np.array(labels, np.int64), np.arange(len(files)), read)

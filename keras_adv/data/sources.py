@@ -9,7 +9,7 @@ from keras_adv.data.classes import relabel
 from keras_adv.data.folder import read_folder
 from keras_adv.data.idx import idx_files, read_idx, read_sample
 from keras_adv.data.npz import read_npz
-from keras_adv.data.splits import ImageData, Shape
+from keras_adv.data.splits import ImageData, OpenShape, completed, open_shape
 
 _TFDS_NAME = re.compile(r"[a-z]\w*(/[\w.-]+)?(:[\d.*]+)?")
 
@@ -18,15 +18,18 @@ def load(
     source: str | os.PathLike[str],
     *,
     class_names: Sequence[str] | None = None,
-    image_shape: Shape | None = None,
+    image_shape: OpenShape | None = None,
+    like_keras: bool = False,
 ) -> ImageData:
     """Loads "sample", a TFDS name, an IDX folder, an `.npz` file or a folder of class folders.
 
     `class_names` and `image_shape` are those of the model that the data is for. Labels follow
     its class order and image files are converted to its shape; arrays must have it already.
+    `like_keras` is for a model trained through `keras.utils.image_dataset_from_directory`: class
+    folders are sorted, and image files decoded and resized, as it does by default.
     """
     path = Path(source).expanduser().resolve()
-    has_own_order = True
+    shape = open_shape("image_shape", image_shape)
     if source == "sample":
         data = read_sample()
     elif path.is_file():
@@ -34,16 +37,15 @@ def load(
     elif path.is_dir() and idx_files(path):
         data = read_idx(path)
     elif path.is_dir():
-        data, has_own_order = read_folder(path, image_shape), False
+        data = read_folder(path, shape, like_keras)
     elif isinstance(source, str) and _TFDS_NAME.fullmatch(source) and path.suffix != ".npz":
         from keras_adv.data.tfds import read_tfds  # takes seconds, and loads TensorFlow
 
-        data = read_tfds(source, image_shape)
+        data = read_tfds(source, shape, like_keras)
     else:
         raise FileNotFoundError(f"There is no file or folder {source}.")
-    if image_shape is not None and data.image_shape != tuple(image_shape):
+    if data.image_shape != completed(shape, data.image_shape):
         raise ValueError(
-            f"{data.name} holds images of shape {data.image_shape}, "
-            f"but the model takes {tuple(image_shape)}."
+            f"{data.name} holds images of shape {data.image_shape}, but the model takes {shape}."
         )
-    return data if class_names is None else relabel(data, class_names, has_own_order=has_own_order)
+    return data if class_names is None else relabel(data, class_names)

@@ -2,13 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from keras_adv.arguments import check_count
+
 Shape = tuple[int, int, int]
+OpenShape = tuple[int | None, int | None, int | None]  # `None` leaves that size to the images
+ANY_SHAPE: OpenShape = (None, None, None)
+
+
+def open_shape(name: str, shape: Sequence[int | None] | None) -> OpenShape:
+    if shape is None:
+        return ANY_SHAPE
+    if not isinstance(shape, Sized) or len(shape) != 3:
+        raise ValueError(f"Expected `{name}` as (height, width, channels). Received: {shape!r}")
+    height, width, channels = (None if size is None else check_count(name, size) for size in shape)
+    return height, width, channels
+
+
+def completed(shape: OpenShape, own: Sequence[int]) -> Shape:
+    height, width, channels = (size or other for size, other in zip(shape, own))
+    return height, width, channels
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +54,7 @@ class Split:
         return Split(self.labels[chosen], self.rows[chosen], self.read)
 
     def batches(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        for start in range(0, len(self), batch_size):
+        for start in range(0, len(self), check_count("batch_size", batch_size)):
             batch = slice(start, start + batch_size)
             yield self.images(batch), self.labels[batch]
 
@@ -50,3 +68,5 @@ class ImageData:
     image_shape: Shape
     train: Split | None
     test: Split | None
+    has_own_order: bool = True  # false for folders, whose labels only follow from their names
+    has_unlabelled_test: bool = False

@@ -5,25 +5,20 @@ import threading
 from typing import Any
 from unittest import mock
 
-import keras
 import numpy as np
 import requests  # type: ignore[import-untyped, unused-ignore]
-import tensorflow as tf
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core.download import downloader
 
 from keras_adv.data.arrays import check_size, from_arrays
 from keras_adv.data.images import common_shape, streamed
-from keras_adv.data.splits import ImageData, Shape
+from keras_adv.data.splits import ImageData, OpenShape
 
 CONNECT_SECONDS = 12.0
+_CHUNK = 1024
 
 
-def read_tfds(source: str, image_shape: Shape | None) -> ImageData:
-    if keras.backend.backend() != "tensorflow":
-        # Or TensorFlow, here only to read files, takes the GPU's memory from the real backend.
-        with contextlib.suppress(RuntimeError):
-            tf.config.set_visible_devices([], "GPU")
+def read_tfds(source: str, image_shape: OpenShape, like_keras: bool) -> ImageData:
     builder = _builder(source)
     image_key, label_key = _keys(builder)
     check_size(builder.info.download_size, source)
@@ -40,10 +35,7 @@ def read_tfds(source: str, image_shape: Shape | None) -> ImageData:
     parts = {}
     for part, splits in {"train": ["train"], "test": ["test", "validation", "valid"]}.items():
         for split in (split for split in splits if split in info.splits):
-            decoders = {image_key: tfds.decode.SkipDecoding()} if sizes_vary else None
-            dataset = builder.as_dataset(split=split, decoders=decoders)
-            pairs = dataset.map(lambda example: (example[image_key], example[label_key]))
-            x, y = map(np.concatenate, zip(*pairs.batch(1024).as_numpy_iterator()))
+            x, y = _arrays(builder, split, image_key, label_key, encoded=sizes_vary)
             if y.min() >= 0:  # competitions hide their test labels as -1
                 parts[part] = x, y
                 break
@@ -54,9 +46,28 @@ def read_tfds(source: str, image_shape: Shape | None) -> ImageData:
         )
     if not sizes_vary:
         return from_arrays(name, parts, class_names)
-    shape = image_shape or common_shape(list(next(iter(parts.values()))[0]))
-    encoded = {part: streamed(list(x), list(y), shape) for part, (x, y) in parts.items()}
+    shape = common_shape(list(next(iter(parts.values()))[0]), image_shape, like_keras)
+    encoded = {
+        part: streamed(list(x), list(y), shape, like_keras) for part, (x, y) in parts.items()
+    }
     return ImageData(name, class_names, shape, encoded.get("train"), encoded.get("test"))
+
+
+def _arrays(
+    builder: Any, split: str, image_key: str, label_key: str, encoded: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    decoders = {image_key: tfds.decode.SkipDecoding()} if encoded else None
+    if builder.info.file_format in tfds.core.FileFormat.with_random_access():
+        examples = builder.as_data_source(split=split, decoders=decoders)
+        rows = range(len(examples))
+        # One read for many records: each read unpacks the whole group that its record is in.
+        chunks = (examples.__getitems__(rows[start:][:_CHUNK]) for start in rows[::_CHUNK])
+        x, y = zip(*((each[image_key], each[label_key]) for chunk in chunks for each in chunk))
+        return np.array(x, object if encoded else None), np.array(y)
+    dataset = builder.as_dataset(split=split, decoders=decoders)
+    pairs = dataset.map(lambda example: (example[image_key], example[label_key]))
+    x, y = zip(*pairs.batch(_CHUNK).as_numpy_iterator())
+    return np.concatenate(x), np.concatenate(y)
 
 
 def _builder(source: str) -> Any:
