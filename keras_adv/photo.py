@@ -14,11 +14,12 @@ import numpy as np
 from keras import ops
 from PIL import Image
 
-from keras_adv import backend, plots, pretrained, scores
+from keras_adv import backend, files, plots, pretrained, scores
 from keras_adv.attacks.base import Attack
 from keras_adv.data import read_image
+from keras_adv.data.classes import numbered
 from keras_adv.pretrained import Classifier
-from keras_adv.training.runs import open_model
+from keras_adv.training import model_files, runs
 
 MAX_EPSILONS = 16
 MAX_SIDE = 2048
@@ -58,44 +59,55 @@ class PhotoReport:
 
 
 def open_classifier(name: str, input_range: tuple[float, float] | None = None) -> Classifier:
-    """Opens a `.keras` file, a run folder, a `keras.applications` model or a KerasHub preset."""
+    """Opens a model file, a run folder, a `keras.applications` model or a KerasHub preset."""
     path = Path(name).expanduser()
-    if path.suffix != ".keras" and not path.is_file() and not (path / "model.keras").is_file():
+    is_run = (path / runs.RUN).is_file() or (path / runs.MODEL).is_file()
+    is_file = path.suffix in model_files.SUFFIXES or path.is_file()
+    if not (is_run or is_file or model_files.is_saved_model(path)):
         if input_range is not None:
             raise ValueError(f"An input range applies to model files only, not to {name}.")
         return pretrained.load(name)
-    model, run = open_model(path, input_range)
+    model, run = runs.open_model(path, input_range)
     shape = _input_shape(model)
     if len(shape) == 2:
         images = keras.Input((*shape, 1))
         model = keras.Model(images, model(ops.squeeze(images, -1)))
-    if run:
-        return Classifier(model, run["class_names"])
     blank = np.zeros([side or 224 for side in _input_shape(model)], np.float32)
-    return Classifier(model, [str(index) for index in range(len(_logits(model, blank)))])
+    names = run["class_names"] if run else numbered(len(_logits(model, blank)))
+    return Classifier(model, list(map(files.printable, names)), runs.reads_like_keras(run))
 
 
 def read_photo(path: str | PathLike[str], classifier: Classifier) -> np.ndarray:
     """The file in the model's shape, and in 8 bits, so that saving it changes nothing."""
-    height, width, channels = _input_shape(classifier.model)
-    if height is None or width is None:
-        height, width = read_image(path).shape[:2]
-        if max(height, width) > MAX_SIDE:
-            raise ValueError(
-                f"{path} is {width} x {height} and the model has no size of its own. "
-                f"Shrink it to at most {MAX_SIDE} pixels a side."
-            )
-    return np.rint(read_image(path, (height, width, channels)) * 255) / np.float32(255)
+    shape = _input_shape(classifier.model)
+    image = read_image(path, shape, like_keras=classifier.like_keras)
+    height, width = image.shape[:2]
+    if None in shape and max(height, width) > MAX_SIDE:
+        raise ValueError(
+            f"{path} is {width} x {height} and the model has no size of its own. "
+            f"Shrink it to at most {MAX_SIDE} pixels a side."
+        )
+    return np.rint(image * 255) / np.float32(255)
 
 
-def predict(classifier: Classifier, image: np.ndarray, label: int | None = None) -> Prediction:
-    """Classifies one image. The loss is that of `label`, by default the predicted class."""
-    logits = _logits(classifier.model, image)
+def predict(
+    classifier: Classifier, image: np.ndarray, label: int | None = None, outputs: str | None = None
+) -> Prediction:
+    """Classifies one image. The loss is that of `label`, by default the predicted class.
+
+    `outputs` is as for an attack.
+    """
+    logits = _logits(classifier.model, image, outputs)
+    if len(logits) != len(classifier.class_names):
+        raise ValueError(
+            f"Expected a name for each of the model's {len(logits)} classes. "
+            f"Received: {len(classifier.class_names)} names."
+        )
     log_probabilities = logits - np.logaddexp.reduce(logits)
     ranking = np.argsort(-logits, kind="stable")[:5].tolist()
     top = [(classifier.class_names[i], math.exp(log_probabilities[i])) for i in ranking]
-    loss = abs(float(log_probabilities[ranking[0] if label is None else label]))
-    return Prediction(ranking[0], top, loss)
+    label = ranking[0] if label is None else _checked_label(label, len(logits))
+    return Prediction(ranking[0], top, abs(float(log_probabilities[label])))
 
 
 def attack_photo(
@@ -112,10 +124,14 @@ def attack_photo(
     `attacks` is an L-infinity attack, or several with different budgets. `label`, the true
     class, defaults to the model's prediction. With `target`, success means reaching that class.
     """
-    attacks = [attacks] if isinstance(attacks, Attack) else attacks
+    attacks = attacks if isinstance(attacks, Sequence) else [attacks]
+    for attack in attacks:
+        _check_attack(attack, has_target=target is not None)
+    outputs = next((each.outputs for each in attacks if each.outputs), None)
     epsilons = _epsilons(attacks)
     image = read_photo(photo, classifier)
-    truth = predict(classifier, image).index if label is None else classifier.class_index(label)
+    predicted = predict(classifier, image, outputs=outputs).index
+    truth = predicted if label is None else classifier.class_index(label)
     goal = None if target is None else classifier.class_index(target)
     if goal == truth:
         raise ValueError(f"The target, {classifier.class_names[truth]}, is {photo}'s own label.")
@@ -133,24 +149,27 @@ def attack_photo(
     outcomes, saved = [], []
     for epsilon, result in zip(epsilons, results):
         file, read_back = _save(result, epsilon, folder)
-        after = predict(classifier, read_back, truth)
+        after = predict(classifier, read_back, truth, outputs)
         succeeded = after.index != truth if goal is None else after.index == goal
         change = float(np.abs(read_back - image).max())
         outcomes.append(Outcome(epsilon, file, change, after, succeeded))
         saved.append(read_back)
-    before = predict(classifier, image, truth)
+    before = predict(classifier, image, truth, outputs)
     report = PhotoReport(Path(photo), folder, truth, goal, before, outcomes)
     (folder / "report.json").write_text(json.dumps(asdict(report), indent=2, default=str) + "\n")
-    _draw(report, image, saved, loss_gradient(classifier.model, image, truth))
+    _draw(report, image, saved, loss_gradient(classifier.model, image, truth, outputs))
     return report
 
 
-def loss_gradient(model: keras.Model, image: np.ndarray, label: int) -> np.ndarray:
+def loss_gradient(
+    model: keras.Model, image: np.ndarray, label: int, outputs: str | None = None
+) -> np.ndarray:
     """The direction in which the pixels of `image` raise the cross-entropy of `label`."""
+    _checked_label(label, len(_logits(model, image, outputs)))
 
     # The log-odds against the label rise with cross-entropy, but never underflow as it does.
     def log_odds(inputs: list[Any]) -> tuple[Any, Any]:
-        logits = scores.classes_last(scores.logits(model, inputs[0]))
+        logits = scores.classes_last(scores.logits(model, inputs[0], outputs))
         others = ops.concatenate([logits[:, :label], logits[:, label + 1 :]], axis=1)
         return ops.logsumexp(others, axis=1) - logits[:, label], logits
 
@@ -158,27 +177,19 @@ def loss_gradient(model: keras.Model, image: np.ndarray, label: int) -> np.ndarr
     return ops.convert_to_numpy(gradient)[0]
 
 
-def _input_shape(model: keras.Model) -> tuple[Any, ...]:
-    # A subclassed model has no `input_shape`, but remembers the shape that it was built for.
-    shape: Any = getattr(model, "input_shape", None) or (model.get_build_config() or {}).get(
-        "input_shape"
-    )
-    is_image = (
-        isinstance(shape, tuple | list)
-        and all(isinstance(side, int | None) for side in shape)
-        and (len(shape) == 3 or (len(shape) == 4 and shape[3] in (1, 3)))
-    )
-    if not is_image:
+def _input_shape(model: keras.Model) -> Any:
+    shape = runs.input_shape(model) or ()
+    if len(shape) != 2 and shape[2:] not in ((1,), (3,)):
         raise ValueError(
-            "Expected a model of one grey or RGB image, (batch, height, width, 1 or 3). "
-            f"Received: input shape {shape}."
+            "Expected a model of one grey or RGB image, (height, width, 1 or 3). "
+            f"Received: input shape {shape or None}."
         )
-    return tuple(shape)[1:]
+    return shape
 
 
-def _logits(model: keras.Model, image: np.ndarray) -> np.ndarray:
+def _logits(model: keras.Model, image: np.ndarray, outputs: str | None = None) -> np.ndarray:
     batch = ops.convert_to_tensor(image[None], "float32")
-    (logits,) = ops.convert_to_numpy(scores.classes_last(scores.logits(model, batch)))
+    (logits,) = ops.convert_to_numpy(scores.classes_last(scores.logits(model, batch, outputs)))
     if logits.ndim != 1:
         raise ValueError(f"Expected a score per class. Received: outputs of shape {logits.shape}.")
     if not np.isfinite(logits).all():
@@ -186,9 +197,28 @@ def _logits(model: keras.Model, image: np.ndarray) -> np.ndarray:
     return logits.astype(np.float64)
 
 
-def _epsilons(attacks: Sequence[Attack]) -> list[float]:
-    if any(attack.threat.norm != "inf" for attack in attacks):
+def _checked_label(label: int, classes: int) -> int:
+    if label not in range(classes):
+        raise ValueError(f"Expected `label` from 0 to {classes - 1}. Received: {label!r}")
+    return label
+
+
+def _check_attack(attack: Attack, has_target: bool) -> None:
+    if not isinstance(attack, Attack):
+        raise TypeError(f"Expected a single attack such as `PGD(5 / 255)`. Received: {attack!r}")
+    if attack.threat.norm != "inf":
         raise ValueError("Photos take L-infinity attacks: other budgets do not survive rounding.")
+    if not attack.stays_within_epsilon:
+        raise ValueError(f"{attack.label} leaves its budget by design, so it is for training only.")
+    if attack.targeted and not has_target:
+        raise ValueError("The attack has `targeted=True`, so expected a `target`. Received: None")
+    bounds = attack.threat.bounds
+    limits = [np.array(each, float) for each in ((None,) if bounds is None else bounds)]
+    if not all(np.all((each >= 0) & (each <= 1)) for each in limits):
+        raise ValueError(f"Expected `bounds` within a photo's range, [0, 1]. Received: {bounds}")
+
+
+def _epsilons(attacks: Sequence[Attack]) -> list[float]:
     epsilons = [float(attack.threat.epsilon) for attack in attacks]
     if not 0 < len({_file_stem(epsilon) for epsilon in epsilons}) == len(epsilons) <= MAX_EPSILONS:
         raise ValueError(f"Expected 1 to {MAX_EPSILONS} different epsilons. Received: {epsilons}.")

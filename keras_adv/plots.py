@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from numpy.typing import ArrayLike
 
+from keras_adv.files import printable
+
 MAX_PANELS = 192
 _PANEL_INCHES = 2.4
 _TITLE_COLUMNS = 30
@@ -67,6 +69,8 @@ def visibility(
 ) -> Figure:
     """A strip of `image + epsilon * sign(direction)`, to see at what budget a change shows."""
     (pixels,), (slope,) = _batches([image], [direction])
+    if not len(epsilons):
+        raise ValueError("Expected at least one epsilon. Received: none.")
     panels = [(pixels + eps * np.sign(slope), f"ε = {format_epsilon(eps)}") for eps in epsilons]
     return _panels(panels, columns=len(panels))
 
@@ -89,12 +93,17 @@ def history(history: Mapping[str, Sequence[float]]) -> Figure:
 def curves(curves: Mapping[str, tuple[Sequence[float], Sequence[float]]]) -> Figure:
     """Robust accuracy by epsilon: a line for each `name: (epsilons, accuracies)`."""
     figure, axes = _accuracy_chart("Budget ε", "Robust accuracy")
-    for epsilons, accuracies in curves.values():
+    for name, (epsilons, accuracies) in curves.items():
+        if len(epsilons) != len(accuracies) or any(each > 1.001 for each in accuracies):
+            raise ValueError(
+                f"Expected an accuracy from 0 to 1 for each of the {len(epsilons)} epsilons of "
+                f"{name!r}. Received: {accuracies}."
+            )
         order = np.argsort(epsilons)
         axes.plot(np.take(epsilons, order), np.take(accuracies, order), marker=".")
     # Named afterwards, as a legend reads "$" as maths and may drop names that start with "_".
     for text, name in zip(axes.legend(axes.lines, [""] * len(curves)).get_texts(), curves):
-        text.set(text=name, parse_math=False)
+        text.set(text=printable(name), parse_math=False)
     return figure
 
 
@@ -143,7 +152,7 @@ def _panels(panels: Sequence[tuple[np.ndarray, str]], columns: int) -> Figure:
         axes = figure.add_subplot(rows, columns, position)
         # A fixed range and no smoothing, or the picture would misstate the size of the change.
         axes.imshow(image.clip(0, 1), cmap="gray", vmin=0, vmax=1, interpolation="nearest")
-        lines = [textwrap.fill(line, _TITLE_COLUMNS) for line in title.splitlines()]
+        lines = [textwrap.fill(line, _TITLE_COLUMNS) for line in printable(title).splitlines()]
         axes.set_title("\n".join(lines), fontsize=10, parse_math=False)
         axes.set_axis_off()
     return figure

@@ -17,10 +17,14 @@ _PRESET = re.compile(r"\w+://.+|[a-z0-9]+(_[a-z0-9.]+)+")
 
 @dataclass(frozen=True)
 class Classifier:
-    """A Keras model of images in [0, 1], and the name of each of its classes."""
+    """A Keras model of images in [0, 1], and the name of each of its classes.
+
+    With `like_keras`, photos are decoded and resized as by Keras's own image loader.
+    """
 
     model: keras.Model
     class_names: Sequence[str]
+    like_keras: bool = False
 
     def class_index(self, wanted: str | int) -> int:
         """Finds a class by name or index. Case, underscores and hyphens do not matter."""
@@ -100,10 +104,22 @@ def with_preprocessing(
     Every family scales and shifts each channel, and some swap RGB for BGR. So what it makes of
     black, red, green and blue defines it, and no table of families can go out of date.
     """
-    colours = 255 * np.eye(4, 3, -1, dtype=np.float32)
-    response = np.asarray(preprocess_input(colours[None, None]), np.float64)[0, 0]
-    offset, gain = response[0], response[1:] - response[0]
+    if len(size) != 2:
+        raise ValueError(f"Expected `size` as (height, width). Received: {size}")
+
+    def response(colours: np.ndarray) -> np.ndarray:
+        return np.asarray(preprocess_input(255 * colours[None].astype("float32")), np.float64)[0]
+
+    (primaries,) = response(np.eye(4, 3, -1)[None])
+    offset, gain = primaries[0], primaries[1:] - primaries[0]
     is_bgr = gain[0, 0] == 0
+    trial = np.random.default_rng(0).uniform(0.1, 0.9, (4, 4, 3))
+    copied = (trial[..., ::-1] if is_bgr else trial) * gain.sum(axis=0) + offset
+    if not np.allclose(copied, response(trial), atol=0.01 * np.abs(primaries).max()):
+        raise ValueError(
+            "Expected `preprocess_input` to scale and shift each channel, and at most to swap RGB "
+            "for BGR. Put any other step in the network as a layer."
+        )
     images = keras.Input((*(side or _USUAL_SIDE for side in size), 3), name="rgb")
     x = keras.ops.flip(images, axis=-1) if is_bgr else images
     x = keras.layers.Rescaling(gain.sum(axis=0).tolist(), offset.tolist())(x)

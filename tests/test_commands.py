@@ -207,6 +207,11 @@ def test_image_folders_and_a_model_of_ones_own():
         ("train --model resnet", "small-cnn"),
         ("train --data missing.npz", "missing.npz"),
         ("train --beta 3", "--beta"),
+        ("train --attack none --ratio 0.5", "--ratio needs an attack"),
+        ("train --attack none --batch-statistics", "--batch-statistics needs an attack"),
+        ("train --data=", "empty"),
+        ("train --resume taken --out other", "its own folder"),
+        ("evaluate taken --json same --html ./same", "a file each"),
         ("train --out taken", "never overwritten"),
         ("train --resume taken", "not a run folder"),
         ("evaluate missing", "missing"),
@@ -221,12 +226,6 @@ def test_bad_input_gives_one_line_and_writes_nothing(flags, cause, capsys):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert sorted(map(str, Path().rglob("*"))) == ["taken", "taken/model.keras"]
-
-
-def test_a_model_with_code_in_it_is_not_loaded(capsys):
-    keras.Sequential([keras.Input((28, 28, 1)), layers.Lambda(lambda x: x)]).save("code.keras")
-    assert main(["evaluate", "code.keras"]) == 2
-    assert "Lambda" in capsys.readouterr().err
 
 
 def test_a_nan_loss_ends_the_run_with_its_cause(small, capsys):
@@ -279,7 +278,9 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes_exactly(
     assert "No space left" in capsys.readouterr().err
     assert len(runs.load_checkpoint(Path("run"))[0]["history"]) == 1
     assert main(["train", "--resume", "run", "--epochs", "4"]) == 2
-    assert main(["train", "--resume", "run", "--limit", "0"]) == 0
+    assert main(["train", "--resume", "run", "--input-range", "0", "255"]) == 2
+    assert main(["train", "--resume", "run"]) == 0
+    assert not Path("run/report.json").exists()  # the run keeps its --limit 0
     assert_same_weights(runs.open_model("run")[0], runs.open_model(run)[0])
 
 

@@ -81,9 +81,29 @@ def test_one_sigmoid_output_is_two_classes(image):
     assert (str(report.before), str(report.outcomes[0].prediction)) == ("no (88.1%)", "yes (88.1%)")
 
 
-def test_only_l_infinity_budgets(image):
-    with pytest.raises(ValueError, match="L-infinity"):
-        photo.attack_photo(Classifier(linear(), NAMES), image, ka.FGSM(0.1, norm=2))
+@pytest.mark.parametrize(
+    ("kind", "keywords", "cause"),
+    [
+        (ka.FGSM, {"norm": 2}, "L-infinity"),
+        (ka.FGSM, {"targeted": True}, "expected a `target`"),
+        (ka.FGSM, {"bounds": (0, 255)}, "photo's range"),
+        (ka.FGSM, {"bounds": None}, "photo's range"),
+        (ka.NFGSM, {}, "leaves its budget"),
+    ],
+)
+def test_attacks_that_a_photo_cannot_obey(image, kind, keywords, cause):
+    with pytest.raises(ValueError, match=cause):
+        photo.attack_photo(Classifier(linear(), NAMES), image, kind(0.1, **keywords))
+
+
+def test_labels_and_names_must_be_the_models():
+    model, grey = linear(), np.full((6, 6, 3), 0.5, np.float32)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        photo.predict(Classifier(model, NAMES), grey, label=-1)
+    with pytest.raises(ValueError, match="from 0 to 2"):
+        photo.loss_gradient(model, grey, label=3)
+    with pytest.raises(ValueError, match="3 classes"):
+        photo.predict(Classifier(model, [*NAMES, "extra"]), grey)
 
 
 @pytest.mark.parametrize(

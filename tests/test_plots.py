@@ -71,5 +71,8 @@ def test_bad_input(images):
         plots.comparison(images, images, [("a", "b")])
     with pytest.raises(ValueError, match="at most 192"):
         plots.comparison(*[images.repeat(50, axis=0)] * 2)
+    for accuracies in ([0.9, 0.5, 0.1], [90, 50]):
+        with pytest.raises(ValueError, match="from 0 to 1 for each of the 2 epsilons"):
+            plots.curves({"model": ([0, 0.1], accuracies)})
     with pytest.raises(ValueError, match=r"Received: \['loss'\]"):
         plots.history({"loss": [1]})

@@ -30,6 +30,12 @@ def test_network_sees_what_its_family_would_give_it(family):
     )
 
 
+@pytest.mark.parametrize("function", [np.sqrt, lambda x: x - x.mean(), lambda x: x[..., [1, 0, 2]]])
+def test_preprocessing_that_the_layers_cannot_copy_is_refused(function):
+    with pytest.raises(ValueError, match="scale and shift"):
+        pretrained.with_preprocessing(keras.layers.Identity(), function, (4, 4))
+
+
 def test_preprocessing_is_saved_with_the_model(tmp_path):
     preprocess_input = keras.applications.resnet.preprocess_input
     x = random_images(4)

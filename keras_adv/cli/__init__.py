@@ -1,17 +1,35 @@
 """The commands: arguments in, tables out."""
 
+import argparse
+import itertools
+import re
 import sys
 import warnings
 from collections.abc import Sequence
 
 from keras_adv import __version__
-from keras_adv.cli import attack, evaluate, train
+from keras_adv.cli import attack, evaluate, memory, streams, train
 from keras_adv.cli.arguments import Parser
 
 COMMANDS = {"train": train, "evaluate": evaluate, "attack": attack}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    with streams.forgiving(), warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            args = _parse(sys.argv[1:] if argv is None else argv)
+            memory.leave_gpu_to_backend()
+            return COMMANDS[args.command].run(args)
+        except (ValueError, OSError, FloatingPointError) as error:
+            _complain("error", error)
+            return 2
+        except KeyboardInterrupt as interrupt:
+            _complain("interrupted", str(interrupt) or "stopped by Ctrl-C.")
+            return 130
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser("keras-adv", description="Adversarial training and evaluation for Keras 3.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
@@ -19,17 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
-    try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
-            args = parser.parse_args(argv)
-            return COMMANDS[args.command].run(args)
-    except (ValueError, OSError, FloatingPointError) as error:
-        _complain("error", error)
-        return 2
-    except KeyboardInterrupt as interrupt:
-        _complain("interrupted", str(interrupt) or "stopped by Ctrl-C.")
-        return 130
+    # An unset shell variable must not bring in a default.
+    for before, word in itertools.pairwise(argv):
+        if not word or re.fullmatch(r"--[\w-]+=", word):
+            parser.error(f"expected a value after {word or before}, got an empty one")
+    return parser.parse_args(argv)
 
 
 def _complain(kind: str, message: object) -> None:

@@ -47,13 +47,5 @@ def add_input_range(parser: argparse.ArgumentParser) -> None:
         nargs=2,
         type=float,
         metavar=("LOW", "HIGH"),
-        help="the pixel range that a .keras file of your own expects (default: 0 1)",
+        help="the pixel range that a model file of your own expects (default: 0 1)",
     )
-
-
-def check_threat(args: argparse.Namespace) -> None:
-    if args.norm in (None, "inf") and (args.epsilon or 0) > 1:
-        raise ValueError(
-            f"--epsilon is a share of the pixel range, so at most 1. For {args.epsilon:g} grey "
-            f"levels, write {args.epsilon:g}/255."
-        )

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from keras_adv.cli.arguments import add_input_range, fraction
+from keras_adv.cli.arguments import add_input_range, fraction, positive, whole
 
 if TYPE_CHECKING:
     from keras_adv.attacks.base import Attack
@@ -35,25 +35,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         required=True,
         help="a keras.applications name such as ResNet50, a KerasHub preset such as "
-        "hf://timm/resnet50.a1_in1k, a .keras file or a run folder",
+        "hf://timm/resnet50.a1_in1k, a .keras or .h5 file or a run folder",
     )
     add("--attack", choices=_ATTACKS, type=str.lower, default="pgd", help="default: pgd")
     add(
         "--epsilon",
         nargs="+",
         type=fraction,
-        default=[5 / 255],
+        action="extend",
         metavar="E",
         help="one or more budgets, as shares of the pixel range (default: 5/255)",
     )
     add("--label", metavar="CLASS", help="the true class, by name or index (default: predicted)")
     add("--target", metavar="CLASS", help="the class to reach, by name or index")
-    add("--steps", type=int, metavar="N", help=f"for pgd and optimized-noise (default: {_STEPS})")
+    add(
+        "--steps",
+        type=positive,
+        metavar="N",
+        help=f"for pgd and optimized-noise (default: {_STEPS})",
+    )
     add("--loss", choices=("crossentropy", "margin"), help="what the attack maximises")
     add("--optimizer", metavar="NAME", help="a Keras optimizer for optimized-noise, such as sgd")
     add("--learning-rate", type=fraction, metavar="R", help="its rate, on pixels in [0, 1]")
     add_input_range(parser)
-    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--seed", type=whole, default=0, metavar="N", help="default: 0")
     add(
         "--out",
         default="attacks_out",
@@ -97,7 +102,8 @@ def _attacks(args: argparse.Namespace) -> list[Attack]:
     if args.optimizer:
         options["optimizer"] = keras.optimizers.get(args.optimizer)
         options["optimizer"].learning_rate = args.learning_rate
-    return [getattr(keras_adv, class_name)(eps, **options) for eps in sorted(set(args.epsilon))]
+    epsilons = sorted(set(args.epsilon or [5 / 255]))
+    return [getattr(keras_adv, class_name)(epsilon, **options) for epsilon in epsilons]
 
 
 def _show(report: PhotoReport, class_names: Sequence[str], console: Console) -> None:

@@ -1,15 +1,16 @@
-"""Measure the robustness of run folders or .keras classifiers."""
+"""Measure the robustness of run folders or saved classifiers."""
 
 import argparse
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 from keras_adv import files
-from keras_adv.cli import arguments, tables
+from keras_adv.cli import arguments, memory, tables
 from keras_adv.cli.arguments import fraction, positive, whole
 from keras_adv.evaluation.report import Report
-from keras_adv.training import assessment, runs
+from keras_adv.training import assessment, gate, model_files, runs
 
 
 def _share(text: str) -> float:
@@ -21,7 +22,7 @@ def _share(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("models", nargs="+", metavar="RUN_OR_MODEL", help="run folders or .keras files")
+    add("models", nargs="+", metavar="RUN_OR_MODEL", help="run folders, .keras or .h5 files")
     add("--data", help="as for train (default: the run's, or sample)")
     add("--attack", choices=assessment.ATTACKS, type=str.lower, help="default: cascade")
     arguments.add_threat(parser, "default: the run's, or the usual one for the data")
@@ -42,12 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # All that can be wrong is found before the long work starts.
-    arguments.check_threat(args)
-    for path in filter(None, (args.json, args.html)):
-        if path.is_dir() or not path.parent.is_dir():
-            raise ValueError(f"Cannot write {path}: expected a file in a folder that exists.")
-        if path.suffix == ".keras" or path.name == runs.RUN:
-            raise ValueError(f"Will not write a report over {path}.")
+    _check_outputs([path for path in (args.json, args.html) if path])
     candidates = [
         assessment.Candidate.open(
             path, args.data, args.epsilon, args.norm, args.input_range, args.limit
@@ -59,24 +55,46 @@ def run(args: argparse.Namespace) -> int:
         assessment.attack_named(args.attack, each.epsilon, each.norm, args.seed, **options)
         for each in candidates
     ]
-    reports = []
-    for each, attack in zip(candidates, attacks):
-        report = assessment.assess(
-            each.model, each.test, attack, each.name, each.class_names, args.batch_size
-        )
-        if args.html:
-            report = assessment.with_curve(report, each.model, each.test, attack, args.batch_size)
-        reports.append(report)
-    tables.show(reports)
+    memory.keep_scratch_memory()
+    reports = [_assess(each, attack, args) for each, attack in zip(candidates, attacks)]
     home = candidates[0].folder if len(candidates) == 1 else None
-    _write(reports, args.json or runs.free_path((home or Path()) / "evaluation.json"), args.html)
+    json_path = args.json or files.free_path((home or Path()) / "evaluation.json")
+    try:
+        _write(reports, json_path, args.html)
+    finally:  # the figures are not lost with a file that cannot be written
+        tables.show(reports)
+    for path in filter(None, (json_path, args.html)):
+        print(f"Wrote {path}")
     return 0 if args.fail_under is None else _gate(reports, args.fail_under)
+
+
+def _check_outputs(paths: list[Path]) -> None:
+    for path in paths:
+        if path.is_dir() or not path.parent.is_dir():
+            raise ValueError(f"Cannot write {path}: expected a file in a folder that exists.")
+        if path.suffix in (*model_files.SUFFIXES, ".npz") or path.name == runs.RUN:
+            raise ValueError(f"Will not write a report over {path}.")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise ValueError(f"--json and --html need a file each. Received: {paths[0]} for both")
+
+
+def _assess(candidate: assessment.Candidate, attack: Any, args: argparse.Namespace) -> Report:
+    model, test = candidate.model, candidate.test
+    report = assessment.assess(
+        model, test, attack, candidate.name, candidate.class_names, args.batch_size
+    )
+    if candidate.is_unfinished:
+        report.findings.append(gate.UNFINISHED_RUN)
+    if args.fail_under is not None:
+        report.findings.extend(gate.findings_against(attack, candidate.epsilon, candidate.norm))
+    if args.html:
+        report = assessment.with_curve(report, model, test, attack, args.batch_size)
+    return report
 
 
 def _write(reports: list[Report], json_path: Path, html_path: Path | None) -> None:
     results = [report.to_dict() for report in reports]
     files.write_text(json_path, json.dumps(results if results[1:] else results[0], indent=2) + "\n")
-    print(f"Wrote {json_path}")
     if html_path:
         from keras_adv.evaluation import page  # Matplotlib is slow to load
 
@@ -85,7 +103,6 @@ def _write(reports: list[Report], json_path: Path, html_path: Path | None) -> No
             f"{assessment.CURVE_EXAMPLES} images on each side of epsilon."
         )
         files.write_text(html_path, page.render(reports, note))
-        print(f"Wrote {html_path}")
 
 
 def _gate(reports: list[Report], least: float) -> int:

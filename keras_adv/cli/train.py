@@ -6,7 +6,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from keras_adv.cli import arguments, tables
+from keras_adv.cli import arguments, memory, tables
 from keras_adv.cli.arguments import fraction, positive, whole
 from keras_adv.training import architectures, cluster, recipes
 from keras_adv.training.trainer import Training
@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "Defaults suit the data and the network, and are printed at the start."
     add = parser.add_argument
     add("--data", help="sample (default), a TFDS name, an IDX or image folder, or an .npz file")
-    add("--model", help=f"{', '.join(architectures.BODIES)}, or a .keras file")
+    add("--model", help=f"{', '.join(architectures.BODIES)}, or a .keras or .h5 file")
     add("--attack", choices=recipes.ATTACKS, type=str.lower, help="none trains the baseline")
     arguments.add_threat(parser, "0.3 for MNIST, 0.1 for other grey images, 8/255 for colour")
     add("--steps", type=positive, help="of PGD")
@@ -38,21 +38,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
     add("--resume", nargs="?", const="", metavar="RUN", help="go on with RUN, or with --out")
     add("--distribute", action="store_true", help="use every device, and every machine named")
-    add("--limit", type=whole, default=1000, help="test images for the final figure (1000)")
+    add("--limit", type=whole, help="test images for the final figure (1000)")
 
 
 def _prepare(args: argparse.Namespace) -> Training:
-    arguments.check_threat(args)
     names = [field.name for field in dataclasses.fields(recipes.Recipe)]
     settings = {name: vars(args).get(name) for name in (*names, *_KNOBS)}
     devices = cluster.join() if args.distribute else cluster.Cluster()
     if args.resume is None:
         return Training.start(
-            args.data or "sample", args.out, devices, args.input_range, **settings
+            args.data or "sample", args.out, devices, args.input_range, args.limit, **settings
         )
     if not (args.resume or args.out):
         raise ValueError("--resume needs the run folder.")
-    return Training.resume(Path(args.resume or args.out), devices, args.data, **settings)
+    folder = Path(args.resume or args.out)
+    if args.out and args.out.resolve() != folder.resolve():
+        raise ValueError(f"A run resumes in its own folder, {folder}. Received: --out {args.out}")
+    settings["input_range"] = args.input_range
+    return Training.resume(folder, devices, args.data, args.limit, **settings)
 
 
 def _command(name: str) -> str:
@@ -64,6 +67,7 @@ def _command(name: str) -> str:
 
 def run(args: argparse.Namespace) -> int:
     training = _prepare(args)
+    memory.keep_scratch_memory()
     folder, speaks = shlex.quote(str(training.folder)), training.cluster.is_chief
     if speaks:
         sizes = "{:,} training, {:,} validation, {:,} test".format(*map(len, training.parts))
@@ -72,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"Run folder: {folder}", flush=True)
     try:
         model = training.fit(verbose=1 if sys.stdout.isatty() else 2)
-        report = training.finish(model, args.limit)
+        report = training.finish(model)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"go on with: {_command('train')} --resume {folder}") from None
     if speaks:

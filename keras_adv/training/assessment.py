@@ -10,11 +10,13 @@ import keras
 import numpy as np
 
 from keras_adv import data as datasets
+from keras_adv import files
 from keras_adv.attacks.apgd import APGD
 from keras_adv.attacks.ensembles import AutoAttack, Cascade
 from keras_adv.attacks.fab import FAB
 from keras_adv.attacks.gradient import FGSM, PGD
 from keras_adv.attacks.square import Square
+from keras_adv.data.classes import numbered
 from keras_adv.evaluation import findings
 from keras_adv.evaluation.evaluate import Evaluation
 from keras_adv.evaluation.report import Report
@@ -71,7 +73,8 @@ def assess(
     """Streams the images, so that memory stays flat."""
     evaluation = Evaluation(model, _batches(model, split), None, attack, batch_size)
     report = evaluation.report(verbose="auto", total=len(split))
-    return dataclasses.replace(report, name=name, class_names=class_names)
+    names = list(map(files.printable, class_names))
+    return dataclasses.replace(report, name=files.printable(name), class_names=names)
 
 
 def with_curve(
@@ -111,6 +114,7 @@ class Candidate:
     epsilon: float
     norm: str
     folder: Path | None
+    is_unfinished: bool
 
     @classmethod
     def open(
@@ -125,7 +129,8 @@ class Candidate:
         model, run = runs.open_model(path, input_range)
         names = None if run is None else run["class_names"]
         source = source or ("sample" if run is None else run["data"])
-        data = datasets.load(source, class_names=names, image_shape=runs.image_shape(model))
+        shape, like_keras = runs.image_shape(model), runs.reads_like_keras(run)
+        data = datasets.load(source, class_names=names, image_shape=shape, like_keras=like_keras)
         test = data.test or data.train
         if data.test is None and run is not None:
             if run["training_labels"] == feed.fingerprint(data):
@@ -135,6 +140,12 @@ class Candidate:
                     f"{data.name} has changed since {path} was trained, so its test images cannot "
                     "be told from the training ones. Pass unseen images with --data."
                 )
+        if test is data.train and data.has_unlabelled_test:
+            raise ValueError(
+                f"The test images of {data.name} have no labels, and training images would flatter "
+                "the model. Sort test images into a folder per class or, to score the training "
+                "images anyway, give --data the train folder itself."
+            )
         assert test is not None
         if run is None:
             _check_classes(model, data, test)
@@ -143,14 +154,18 @@ class Candidate:
         if epsilon is None and run is not None and norm == own_norm:
             epsilon = run["threat"]["epsilon"]
         epsilon = recipes.default_epsilon(data, norm) if epsilon is None else epsilon
-        folder = Path(path) if Path(path).is_dir() else None
-        return cls(path, model, feed.limited(test, limit), data.class_names, epsilon, norm, folder)
+        recipes.check_epsilon(epsilon, norm)
+        folder = Path(path).expanduser() if Path(path).expanduser().is_dir() else None
+        is_unfinished = run is not None and not run.get("finished")
+        test = feed.limited(test, limit)
+        return cls(path, model, test, data.class_names, epsilon, norm, folder, is_unfinished)
 
 
 def _check_classes(model: keras.Model, data: datasets.ImageData, test: datasets.Split) -> None:
     """A bare model has no class names, so a missing class folder would shift the labels."""
     classes = class_count(model, next(_batches(model, test))[0], None, 1)
-    are_indices = data.class_names == [str(index) for index in range(len(data.class_names))]
+    indices = numbered(classes) if data.has_own_order else sorted(numbered(classes))
+    are_indices = data.class_names == indices[: len(data.class_names)]
     if classes != len(data.class_names) and not are_indices:
         raise ValueError(
             f"The model has {classes} classes, but {data.name} has {len(data.class_names)}, so "

@@ -17,6 +17,13 @@ class Cluster:
     is_chief: bool = True
     share: tuple[int, int] = (0, 1)  # of each batch; tf.distribute cuts batches up by itself
 
+    def check_sizes(self, batch_size: int, validation: int) -> None:
+        if batch_size % self.replicas or validation < self.replicas:
+            raise ValueError(
+                f"Expected a batch size and a validation part that divide among {self.replicas} "
+                f"devices. Received: {batch_size} and {validation}"
+            )
+
     def scope(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self.engine is None else self.engine.scope()
 

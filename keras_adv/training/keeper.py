@@ -1,6 +1,9 @@
 """The callbacks that keep a run's best epoch, and all that it needs to resume."""
 
+import contextlib
 import math
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import internals
+from keras_adv import files, internals
 from keras_adv.training import architectures, runs
 from keras_adv.training.recipes import Recipe
 
@@ -31,6 +34,7 @@ class Keeper(keras.callbacks.Callback):
         self.folder, self.recipe, self.is_chief = folder, recipe, is_chief
         self.facts: dict[str, Any] = {"history": [], "best_epoch": None, "rescue_steps": None}
         self.arrays: dict[str, list[np.ndarray]] = {}
+        self._warned: set[str] = set()
         if (folder / runs.CHECKPOINT).exists():
             self.facts, self.arrays = runs.load_checkpoint(folder)
 
@@ -57,9 +61,22 @@ class Keeper(keras.callbacks.Callback):
             self.facts["best_epoch"], self.arrays["best"] = epoch + 1, model.base.get_weights()
             if self.is_chief:
                 architectures.set_precision(model.base, "float32")
-                runs.save_model(self.folder / runs.MODEL, model.base)
+                with self._unless_locked():
+                    runs.save_model(self.folder / runs.MODEL, model.base)
                 architectures.set_precision(model.base, self.recipe.precision)
         self.arrays["state"] = [np.array(ops.convert_to_numpy(each)) for each in self._state(model)]
         if self.is_chief:
-            runs.save_checkpoint(self.folder, self.facts, **self.arrays)
-            runs.write_history(self.folder, history)
+            with self._unless_locked():
+                runs.save_checkpoint(self.folder, self.facts, **self.arrays)
+            with self._unless_locked():
+                runs.write_history(self.folder, history)
+
+    @contextlib.contextmanager
+    def _unless_locked(self) -> Iterator[None]:
+        """All that an epoch writes is also held in memory, so a later one can make up for it."""
+        try:
+            yield
+        except files.LockedError as error:
+            if str(error) not in self._warned:
+                self._warned.add(str(error))
+                warnings.warn(f"{error} Training goes on, and will write it later.", stacklevel=1)

@@ -85,21 +85,40 @@ def default_epsilon(data: ImageData, norm: str) -> float:
     return digits if is_digits else grey if is_grey else colour
 
 
-def choose(data: ImageData, **asked: Any) -> Recipe:
-    """The defaults for this data and network, but for the settings that are not `None`."""
-    asked = {name: value for name, value in asked.items() if value is not None}
-    model, attack = asked.get("model", "small-cnn"), asked.get("attack", "pgd")
-    norm, objective = asked.get("norm", "inf"), asked.get("objective", "mix")
-    _, knob, strength = OBJECTIVES[objective]
-    strength = asked.pop(knob, strength)
-    if stray := [name for _, name, _ in OBJECTIVES.values() if name in asked]:
+def check_epsilon(epsilon: float, norm: str) -> None:
+    if norm == "inf" and epsilon > 1:
+        raise ValueError(
+            f"--epsilon is a share of the pixel range, so at most 1. For {epsilon:g} grey "
+            f"levels, write {epsilon:g}/255."
+        )
+
+
+def check_flags(asked: dict[str, Any], attack: str, objective: str) -> None:
+    """Refuses the settings that would have no effect with this attack and objective."""
+    knobs = [knob for _, knob, _ in OBJECTIVES.values() if knob in asked]
+    if stray := [knob for knob in knobs if knob != OBJECTIVES[objective][1]]:
         raise ValueError(f"--{stray[0]} means nothing to the objective {objective}.")
     if attack != "pgd" and "steps" in asked:
         raise ValueError(f"--steps is for --attack pgd. Received: --attack {attack}")
     if attack == "none" and objective != "mix":
         raise ValueError(f"The objective {objective} needs an attack. Received: --attack none")
+    for name in ("ratio", "batch_statistics"):
+        if attack == "none" and asked.get(name):
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} needs an attack. Received: --attack none")
+
+
+def choose(data: ImageData, **asked: Any) -> Recipe:
+    """The defaults for this data and network, but for the settings that are not `None`."""
+    asked = {name: value for name, value in asked.items() if value is not None}
+    model, attack = asked.get("model", "small-cnn"), asked.get("attack", "pgd")
+    norm, objective = asked.get("norm", "inf"), asked.get("objective", "mix")
+    check_flags(asked, attack, objective)
+    _, knob, strength = OBJECTIVES[objective]
+    strength = asked.pop(knob, strength)
     is_small, is_colour = model == "small-cnn", data.image_shape[-1] == 3
     epsilon = asked.get("epsilon", default_epsilon(data, norm))
+    check_epsilon(epsilon, norm)
     images = 0 if data.train is None else len(data.train)
     is_easy = is_small and norm == "inf" and epsilon <= 0.15
     epochs = asked.get("epochs", 10 if is_small or model not in BODIES else 30 if is_colour else 20)

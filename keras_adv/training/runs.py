@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import math
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,11 @@ import numpy as np
 
 from keras_adv import files
 from keras_adv.model import AdversarialModel
+from keras_adv.training import model_files
 
 FORMAT = 1
 RUN, MODEL, CHECKPOINT = "run.json", "model.keras", "checkpoint.npz"
 START = "start.keras"  # the user's own network, kept while the run may need to resume
-
-
-def free_path(path: Path) -> Path:
-    """`path`, or the first of `path-2`, `path-3` and so on that does not exist."""
-    candidate, number = path, 1
-    while candidate.exists():
-        number += 1
-        candidate = path.with_name(f"{path.stem}-{number}{path.suffix}")
-    return candidate
 
 
 def create(folder: Path) -> None:
@@ -54,14 +47,14 @@ def read(folder: Path) -> dict[str, Any]:
     return run
 
 
-def write_history(folder: Path, history: list[dict[str, float]]) -> None:
+def write_history(folder: Path, history: list[dict[str, float]], or_beside: bool = False) -> None:
     text = io.StringIO()
     writer = csv.DictWriter(
         text, list({name: None for row in history for name in row}), lineterminator="\n"
     )
     writer.writeheader()
     writer.writerows(history)
-    files.write_text(folder / "history.csv", text.getvalue())
+    files.write_text(folder / "history.csv", text.getvalue(), or_beside)
 
 
 def save_model(path: Path, model: keras.Model) -> None:
@@ -92,26 +85,20 @@ def load_checkpoint(folder: Path) -> tuple[dict[str, Any], dict[str, list[np.nda
 def open_model(
     path: str | Path, input_range: tuple[float, float] | None = None
 ) -> tuple[keras.Model, dict[str, Any] | None]:
-    """The model of a run folder or a `.keras` file, taking pixels in [0, 1], and its run."""
+    """The model of a run folder or a model file, taking pixels in [0, 1], and its run."""
     path, run = Path(path).expanduser(), None
-    if path.is_dir() or (path.name == MODEL and path.with_name(RUN).is_file()):
-        folder = path if path.is_dir() else path.parent
+    is_folder = path.is_dir() and not model_files.is_saved_model(path)
+    if is_folder or (path.name == MODEL and path.with_name(RUN).is_file()):
+        folder = path if is_folder else path.parent
         run, path = read(folder), folder / MODEL
         if not path.exists():
             raise FileNotFoundError(f"{folder} has no model yet. Finish it with --resume {folder}.")
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no model file or run folder {path}.")
-    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
-        raise ValueError(f"{path} is not a .keras model file.")
-    try:
-        model = keras.saving.load_model(path, compile=False)
-    except Exception as error:  # Keras raises all kinds, some with a whole config in the message
-        raise ValueError(f"Cannot load {path}: {str(error).splitlines()[0][:300]}") from error
+    model = model_files.load(path)
     model = model.plain() if isinstance(model, AdversarialModel) else model
     if input_range is None or tuple(input_range) == (0, 1):
         return model, run
     low, high = input_range
-    if run is not None or not low < high:
+    if run is not None or not -math.inf < low < high < math.inf:
         raise ValueError(
             "--input-range needs LOW below HIGH, and a model that is not a run's: those take "
             f"pixels in [0, 1]. Received: {low:g} {high:g} for {path}"
@@ -120,16 +107,26 @@ def open_model(
     return keras.Sequential([*inputs, keras.layers.Rescaling(high - low, low), model]), None
 
 
+def reads_like_keras(run: dict[str, Any] | None) -> bool:
+    """A bare model is taken to have been trained through Keras's own image loader."""
+    return run is None or run.get("like_keras", False)
+
+
 def input_shape(model: keras.Model) -> tuple[Any, ...] | None:
     """The shape of one example, if the model states one."""
     inputs = getattr(model, "inputs", None)
     if inputs and len(inputs) > 1:
         raise ValueError(f"Expected a model with one input, the image. Received: {len(inputs)}")
-    return tuple(inputs[0].shape[1:]) if inputs else None
+    if inputs:
+        return tuple(inputs[0].shape[1:])
+    # A subclassed model has no inputs, but remembers the shape that it was built for.
+    built = (model.get_build_config() or {}).get("input_shape")
+    is_one = isinstance(built, tuple | list) and all(isinstance(n, int | None) for n in built)
+    return tuple(built or ())[1:] if is_one else None
 
 
 def image_shape(model: keras.Model) -> Any:
-    """The shape that image files should be given for this model, if it fixes one."""
+    """The shape that image files should be given for this model, as far as it fixes one."""
     shape = input_shape(model) or ()
     shape = (*shape, 1) if len(shape) == 2 else shape
-    return shape if len(shape) == 3 and None not in shape else None
+    return shape if len(shape) == 3 else None

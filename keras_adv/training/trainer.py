@@ -11,6 +11,7 @@ import numpy as np
 from keras_adv import data as datasets
 from keras_adv import files
 from keras_adv.callbacks import CollapseGuard, EpsilonRamp
+from keras_adv.data.classes import relabel
 from keras_adv.evaluation.report import Report, versions
 from keras_adv.model import AdversarialModel
 from keras_adv.training import architectures, feed, recipes, runs
@@ -20,6 +21,7 @@ from keras_adv.training.keeper import Keeper, StopOnNaN
 from keras_adv.verdicts import read
 
 GUARD_EXAMPLES = 256
+FINAL_EXAMPLES = 1000
 
 
 @dataclasses.dataclass
@@ -41,30 +43,34 @@ class Training:
         folder: Path | None,
         cluster: Cluster,
         input_range: tuple[float, float] | None = None,
+        limit: int | None = None,
         **settings: Any,
     ) -> "Training":
-        """Checks all that can be checked, and only then makes the run folder."""
-        name, own = settings.get("model") or "small-cnn", None
+        """Checks all that can be checked, and only then makes the run folder.
+
+        `limit` is the number of test images for the final figure.
+        """
+        name, own, own_run = settings.get("model") or "small-cnn", None, None
         if name not in architectures.BODIES:
             if not Path(name).expanduser().exists():
                 raise ValueError(
                     f"Expected --model to be one of {', '.join(architectures.BODIES)}, or a .keras "
                     f"file. Received: {name}"
                 )
-            own, _ = runs.open_model(name, input_range)
+            own, own_run = runs.open_model(name, input_range)
         elif input_range:
             raise ValueError(f"--input-range is for your own .keras file. Received: --model {name}")
-        data = datasets.load(source, image_shape=None if own is None else runs.image_shape(own))
+        like_keras = own is not None and runs.reads_like_keras(own_run)
+        shape = None if own is None else runs.image_shape(own)
+        data = datasets.load(source, image_shape=shape, like_keras=like_keras)
+        if own_run is not None and set(data.class_names) == set(own_run["class_names"]):
+            data = relabel(data, own_run["class_names"])
         if len(data.class_names) < 2:
             raise ValueError(
                 f"Expected two classes or more in {source}. Received: {data.class_names}"
             )
         recipe, parts = recipes.choose(data, **settings), feed.divide(data)
-        if recipe.batch_size % cluster.replicas or len(parts.validation) < cluster.replicas:
-            raise ValueError(
-                f"Expected a batch size and a validation part that divide among {cluster.replicas} "
-                f"devices. Received: {recipe.batch_size} and {len(parts.validation)}"
-            )
+        cluster.check_sizes(recipe.batch_size, len(parts.validation))
         if own is not None:
             _loss_for(own, parts.validation, len(data.class_names))
         run = {
@@ -72,13 +78,16 @@ class Training:
             "training_labels": feed.fingerprint(data),
             "image_shape": list(data.image_shape),
             "class_names": data.class_names,
+            "like_keras": like_keras,
+            "input_range": input_range,
+            "limit": FINAL_EXAMPLES if limit is None else limit,
             "threat": recipe.make_attack().threat.describe(),
             "settings": dataclasses.asdict(recipe),
             "versions": versions(),
             "finished": False,
         }
         title = "-".join([Path(data.name).stem.split(":")[0], Path(name).stem, recipe.attack])
-        folder = folder or runs.free_path(Path("runs", title.replace(".", "_")))
+        folder = folder or files.free_path(Path("runs", title.replace(".", "_")))
         if cluster.is_chief:
             runs.create(folder)
             if own is not None:
@@ -88,29 +97,40 @@ class Training:
 
     @classmethod
     def resume(
-        cls, folder: Path, cluster: Cluster, source: str | None = None, **settings: Any
+        cls,
+        folder: Path,
+        cluster: Cluster,
+        source: str | None = None,
+        limit: int | None = None,
+        **settings: Any,
     ) -> "Training":
         """`settings` may repeat the run's own. `source` is for data that has moved."""
         run = runs.read(folder)
-        stored = run["settings"]
-        stored = stored | {recipes.OBJECTIVES[stored["objective"]][1]: stored["strength"]}
-        for name, value in settings.items():
-            if value not in (None, stored.get(name)):
+        stored = run["settings"] | {"input_range": run.get("input_range")}
+        stored[recipes.OBJECTIVES[stored["objective"]][1]] = stored["strength"]
+        asked = {name: value for name, value in settings.items() if value is not None}
+        for name, value in asked.items():
+            if value != stored.get(name):
                 raise ValueError(
-                    f"A run resumes with its own settings, and {folder} has {name} "
-                    f"{stored.get(name)}. Received: {value}"
+                    f"A run resumes with its own settings, and {folder} has "
+                    f"--{name.replace('_', '-')} {stored.get(name)}. Received: {value}"
                 )
+        recipes.check_flags(asked, stored["attack"], stored["objective"])
         if run["finished"]:
             raise ValueError(f"{folder} is finished, so there is nothing to resume.")
         data = datasets.load(
             source or run["data"],
             class_names=run["class_names"],
             image_shape=tuple(run["image_shape"]),
+            like_keras=runs.reads_like_keras(run),
         )
         if run["training_labels"] != feed.fingerprint(data):
             raise ValueError(f"{data.name} is not the data that {folder} was started on.")
+        parts = feed.divide(data)
+        cluster.check_sizes(stored["batch_size"], len(parts.validation))
         run["data"] = data.name
-        return cls(folder, run, feed.divide(data), cluster, (folder / runs.START, None))
+        run["limit"] = run.get("limit", FINAL_EXAMPLES) if limit is None else limit
+        return cls(folder, run, parts, cluster, (folder / runs.START, None))
 
     def _network(self) -> keras.Model:
         if self.recipe.model not in architectures.BODIES:
@@ -173,17 +193,17 @@ class Training:
         self.run["best_epoch"], self._history = keeper.facts["best_epoch"], keeper.facts["history"]
         return result
 
-    def finish(self, model: keras.Model, limit: int | None) -> Report | None:
-        """Scores the model on test data, unless `limit` is 0, and completes the run folder."""
+    def finish(self, model: keras.Model) -> Report | None:
+        """Scores the model on test data, unless the limit is 0, and completes the run folder."""
         from keras_adv import plots  # Matplotlib is slow to load
 
-        recipe, report = self.recipe, None
+        recipe, limit, report = self.recipe, self.run["limit"], None
         if self.cluster.is_chief:
             runs.save_model(self.folder / runs.MODEL, model)
-            runs.write_history(self.folder, self._history)
+            runs.write_history(self.folder, self._history, or_beside=True)
             names = set.intersection(*map(set, self._history))
             figure = plots.history({name: [row[name] for row in self._history] for name in names})
-            with files.replacing(self.folder / "accuracy.png") as draft:
+            with files.replacing(self.folder / "accuracy.png", or_beside=True) as draft:
                 figure.savefig(draft)
         if limit != 0:
             attack = attack_named(None, recipe.epsilon, recipe.norm, recipe.seed)

@@ -1,0 +1,55 @@
+"""The forms of stored model that the commands open, or say how to convert."""
+
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from helpers import numpy
+from keras import layers
+
+from keras_adv import photo
+from keras_adv.training import runs
+
+
+@pytest.mark.parametrize("name", ["model.h5", "model.hdf5"])
+def test_an_h5_file_is_read(tmp_path, name):
+    model = keras.Sequential([keras.Input((4, 4, 3)), layers.Flatten(), layers.Dense(3)])
+    model.save(tmp_path / name)
+    x = np.random.default_rng(0).random((2, 4, 4, 3), np.float32)
+    opened = photo.open_classifier(str(tmp_path / name), (0, 255)).model
+    np.testing.assert_allclose(numpy(opened(x)), numpy(model(x * 255)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["code.keras", "code.h5"])
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_code_in_a_file_never_runs(tmp_path, monkeypatch, name, is_nested):
+    monkeypatch.chdir(tmp_path)
+    code = layers.Lambda(lambda x: (open("ran", "w").close(), x)[1])
+    model = keras.Sequential([keras.Input((4,)), keras.Sequential([code]) if is_nested else code])
+    model(np.ones((1, 4)))
+    model.save(name)
+    Path("ran").unlink()
+    with pytest.raises(ValueError, match=r"`Lambda`.*keras_adv\.evaluate"):
+        runs.open_model(name)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("contents", "opened", "advice"),
+    [
+        ("my_model/saved_model.pb", "my_model", r'model\.save\("model\.keras"\)'),
+        ("my_model/saved_model.pb", "my_model/saved_model.pb", "SavedModel"),
+        ("m/saved_model.pb m/keras_metadata.pb", "m", "pip install tf-keras .* m model.h5"),
+        ("old.keras", "old.keras", r"end in \.h5"),
+        ("broken.h5", "broken.h5", "Cannot load broken.h5"),
+    ],
+)
+def test_other_forms_come_with_a_way_forward(tmp_path, monkeypatch, contents, opened, advice):
+    monkeypatch.chdir(tmp_path)
+    for path in map(Path, contents.split()):
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(b"\x89HDF")
+    for open_it in (runs.open_model, photo.open_classifier):
+        with pytest.raises(ValueError, match=advice):
+            open_it(opened)
