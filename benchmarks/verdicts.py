@@ -35,11 +35,13 @@ CASES = {
     "dense": ("dense", "inf", 0.05),
     "scaled": ("natural_cnn", "inf", 0.03),
     "rounded": ("natural_cnn", "inf", 0.03),
+    "relu": ("natural_cnn", "inf", 0.03),
 }
 # These hide the gradients of a model and keep its answers, so the original's verdicts still hold.
 DISGUISES = {
     "scaled": lambda model: [model, layers.Rescaling(1000.0), layers.Softmax()],
     "rounded": lambda model: [layers.Lambda(lambda x: keras.ops.round(x * 255) / 255), model],
+    "relu": lambda model: [layers.ReLU(), model],
 }
 
 

@@ -3,7 +3,8 @@
 from keras_adv import callbacks
 from keras_adv.attacks.apgd import APGD
 from keras_adv.attacks.base import Attack
-from keras_adv.attacks.ensembles import AutoAttack, Cascade
+from keras_adv.attacks.cascade import Cascade
+from keras_adv.attacks.ensembles import AutoAttack
 from keras_adv.attacks.fab import FAB
 from keras_adv.attacks.gradient import FGSM, NFGSM, PGD
 from keras_adv.attacks.noise import OptimizedNoise, RandomNoise

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import secrets
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -22,7 +22,6 @@ Tree = Any  # a tensor, or lists, tuples and dicts of them
 NAME: str = keras.backend.backend()
 if NAME == "tensorflow":
     import tensorflow as tf
-    from tensorflow.python.util import _pywrap_util_port
 elif NAME == "jax":
     import jax
 elif NAME == "torch":
@@ -74,8 +73,8 @@ def compiled(
     if NAME == "tensorflow":
         # As in Keras: on a CPU, TensorFlow's own kernels beat XLA's. The partial keeps TensorFlow
         # from taking the first traces of different attacks for retraces of one function.
-        function = functools.partial(function)
-        return tf.function(function, jit_compile=xla and not on_cpu(), autograph=False)
+        plain = tf.function(functools.partial(function), autograph=False)
+        return _under_xla_if_it_compiles(function, plain) if xla and not on_cpu() else plain
     if NAME == "torch":
         return torch.no_grad()(function)
     if not xla:
@@ -94,6 +93,39 @@ def compiled(
         return result
 
     return call
+
+
+def _under_xla_if_it_compiles(
+    function: Callable[..., Tree], plain: Callable[..., Tree]
+) -> Callable[..., Tree]:
+    """Layers do not say when XLA lacks their input gradient, as it does for some resizing."""
+    chosen = [tf.function(functools.partial(function), jit_compile=True, autograph=False)]
+
+    def call(*arguments: Tree) -> Tree:
+        try:
+            return chosen[0](*arguments)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            chosen[0] = plain
+            return plain(*arguments)
+
+    return call
+
+
+def xla_lacks_an_operation(function: Callable[[Tree], Tree], specs: Tree) -> bool:
+    """Whether TensorFlow's XLA refuses `function`, on tensors like `specs`. Nothing is run."""
+    traced = tf.function(functools.partial(function), jit_compile=True, autograph=False)
+    sized = tf.nest.map_structure(
+        lambda each: tf.zeros([size or 64 for size in (2, *each.shape[1:])], each.dtype), specs
+    )
+    try:
+        traced.get_concrete_function(sized)
+    except ValueError:  # the guess at an open size does not suit the model
+        return False
+    try:
+        traced.experimental_get_compiler_ir(sized)("hlo_serialized")
+    except (ValueError, tf.errors.OpError):
+        return True
+    return False
 
 
 def jit(function: Callable[..., Tree], **options: Any) -> Callable[..., Tree]:
@@ -127,18 +159,55 @@ def tuning_steps() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def can_fuse() -> bool:
+    is_plain_graph = NAME == "tensorflow" and is_traced() and not under_xla()
+    return is_plain_graph and on_cpu() and internals.machine_supports_jit()
+
+
 def fused(function: Callable[..., Tree]) -> Callable[..., Tree]:
     """Has XLA compile one part of a TensorFlow graph on a CPU, and merge its small operations."""
-    if NAME == "tensorflow" and is_traced() and on_cpu() and not under_xla():
+    if can_fuse():
         return tf.function(functools.partial(function), jit_compile=True, autograph=False)
     return function
 
 
-def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
-    """In the form that TensorFlow merges into the convolution before it."""
-    if bias is None:
-        return x
-    return tf.nn.bias_add(x, bias) if NAME == "tensorflow" else x + bias
+def predict_step(model: keras.Model, x: Tree) -> Tree:
+    data = (x,) if isinstance(x, list | tuple) else x  # as Keras packs a batch with no labels
+    if NAME != "jax":
+        return model.predict_step(data)
+    groups = model.trainable_variables, model.non_trainable_variables
+    return model.predict_step([[each.value for each in group] for group in groups], data)[0]
+
+
+def uses_tf32() -> bool:
+    """Whether a GPU may round float32 to 10 bits in products and convolutions."""
+    if NAME == "tensorflow":
+        return not on_cpu() and tf.config.experimental.tensor_float_32_execution_enabled()
+    if NAME == "jax":
+        return not on_cpu() and jax.config.jax_default_matmul_precision != "highest"
+    return not on_cpu() and any(each.fp32_precision != "ieee" for each in _torch_kernels())
+
+
+def _torch_kernels() -> list[Any]:
+    return [torch.backends.cuda.matmul, torch.backends.cudnn.conv, torch.backends.cudnn.rnn]
+
+
+@contextlib.contextmanager
+def without_tf32() -> Iterator[None]:
+    """Float32 is whole within this block. Only JAX can keep that to one thread."""
+    with contextlib.ExitStack() as undo:
+        if not uses_tf32():
+            pass
+        elif NAME == "tensorflow":
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+            undo.callback(tf.config.experimental.enable_tensor_float_32_execution, True)
+        elif NAME == "jax":
+            undo.enter_context(jax.default_matmul_precision("highest"))
+        else:
+            for each in _torch_kernels():
+                undo.callback(setattr, each, "fp32_precision", each.fp32_precision)
+                each.fp32_precision = "ieee"
+        yield
 
 
 def with_state(step: Callable[..., Any], model: keras.Model) -> Callable[..., Any]:
@@ -183,11 +252,6 @@ def on_cpu() -> bool:
     return not torch.cuda.is_available()
 
 
-def uses_onednn() -> bool:
-    """TensorFlow turns it on only for CPUs with instructions for neural networks."""
-    return NAME == "tensorflow" and _pywrap_util_port.IsMklEnabled()
-
-
 def has_several_devices() -> bool:
     return NAME == "tensorflow" and len(tf.config.list_logical_devices()) > 1
 
@@ -196,11 +260,6 @@ def under_xla() -> bool:
     if NAME == "tensorflow":
         return bool(tf.__internal__.get_enclosing_xla_context())
     return NAME == "jax"
-
-
-def loops_slow_convolutions() -> bool:
-    """XLA on a CPU runs convolutions several times slower inside a loop than outside."""
-    return under_xla() and on_cpu()
 
 
 def repeat(

@@ -2,26 +2,22 @@
 
 import math
 import random
-import weakref
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 from tqdm.auto import tqdm
 
-from keras_adv import arguments, backend, internals, rows
+from keras_adv import arguments, backend, columns, rows
 from keras_adv.backend import Tensor, Tree
 
-Value = TypeVar("Value")
 BlockAttack = Callable[[Tree, Tree, Any], list[np.ndarray]]
 
 # Input values in a block. Attacks hold state for one block at a time, so memory stays flat.
 BLOCK_VALUES = 2**21
 _NARROW = {np.dtype("float64"): "float32", np.dtype("int64"): "int32"}
-MOST_CACHED = 32  # compiled functions kept for each model
 
 
 def as_arrays(x: Tree, y: Tree = None) -> tuple[Tree, Tree]:
@@ -30,15 +26,18 @@ def as_arrays(x: Tree, y: Tree = None) -> tuple[Tree, Tree]:
     def convert(data: Tree) -> Tree:
         if isinstance(data, list | tuple) and all(map(np.isscalar, keras.tree.flatten(data))):
             return np.asarray(data)
-        return rows.each(
-            lambda a: ops.convert_to_numpy(a) if ops.is_tensor(a) else np.asarray(a), data
-        )
+        return rows.each(_as_array, data)
 
     x, y = convert(x), convert(y)
     shapes = [each.shape for each in keras.tree.flatten((x, y)) if each is not None]
     if len({shape[:1] for shape in shapes}) != 1 or () in shapes:
         raise ValueError(f"Expected arrays with a row for each example. Received: shapes {shapes}")
     return x, y
+
+
+def _as_array(data: Any) -> np.ndarray:
+    is_dense_tensor = ops.is_tensor(data) and not hasattr(data, "row_splits")
+    return ops.convert_to_numpy(data) if is_dense_tensor else columns.as_array(data)
 
 
 def float_copies(arrays: list[np.ndarray]) -> list[np.ndarray]:
@@ -66,11 +65,6 @@ def block_size(x: Tree, batch_size: int) -> int:
     return batch_size * int(np.clip(BLOCK_VALUES // (batch_size * values_in_example(x)), 2, 64))
 
 
-def blocks(x: Tree, batch_size: int) -> Iterator[slice]:
-    size = block_size(x, batch_size)
-    return (slice(first, first + size) for first in range(0, length(x), size))
-
-
 def take(data: Tree, index: Any) -> Tree:
     return rows.each(lambda each: each[index], data)
 
@@ -87,8 +81,15 @@ def first_of_each(rows: np.ndarray, order: np.ndarray) -> np.ndarray:
 
 def as_tensors(data: Tree) -> Tree:
     def convert(each: Any) -> Tensor:
-        each = each if ops.is_tensor(each) else np.asarray(each)
-        return ops.convert_to_tensor(each, _NARROW.get(each.dtype))
+        if ops.is_tensor(each):
+            return each
+        each = columns.as_array(each)
+        if each.dtype.kind in "USO" and backend.NAME != "tensorflow":
+            raise ValueError(
+                f"The {backend.NAME} backend has no tensors of text. Pass token ids instead."
+            )
+        is_wide = each.dtype == "int64" and np.abs(each).max(initial=0) >= 2**31  # hashed ids
+        return ops.convert_to_tensor(each, None if is_wide else _NARROW.get(each.dtype))
 
     return rows.each(convert, data)
 
@@ -119,50 +120,7 @@ def map_batches(function: Callable[..., Tree], data: Tree, size: int, bar: Any =
     return merge(results, length(data))
 
 
-def lanes() -> int:
-    """How many batches run at once. On a CPU, a second fills the gaps that small kernels leave."""
-    return 2 if backend.on_cpu() and backend.NAME != "torch" else 1
-
-
-def side_by_side(function: Callable[..., Value], *batches: Any) -> list[Value]:
-    """Maps over batches, in all lanes."""
-    if min(lanes(), len(batches[0])) < 2:
-        return list(map(function, *batches))
-    pool = ThreadPoolExecutor(lanes())
-    try:
-        return list(pool.map(function, *batches))
-    finally:
-        pool.shutdown(cancel_futures=True)  # so that Ctrl-C does not wait for them all
-
-
-def supports_xla(model: Any) -> bool:
-    return all(layer.supports_jit for layer in internals.layers_of(model))
-
-
-def compiled_for(model: Any, function: Callable[..., Tree]) -> Callable[..., Tree]:
-    return backend.compiled(function, getattr(model, "variables", []), xla=supports_xla(model))
-
-
-_caches: weakref.WeakKeyDictionary[Any, dict[Hashable, Any]] = weakref.WeakKeyDictionary()
-
-
-def cached(model: Any, signature: Hashable, make: Callable[[Any], Value]) -> Value:
-    """`make(model)`, kept for as long as the model lives and has the same parts."""
-    if not isinstance(model, keras.Layer):
-        return make(model)  # a function may close over anything
-    layers = internals.layers_of(model)
-    parts = [*layers, *model.variables, *(getattr(each, "activation", None) for each in layers)]
-    signature = (signature, *map(id, parts), *(layer.dtype_policy.name for layer in layers))
-    cache = _caches.setdefault(model, {})
-    if signature not in cache:
-        if len(cache) >= MOST_CACHED:
-            del cache[next(iter(cache))]
-        # Through a proxy, the cache does not keep its own key alive.
-        cache[signature] = make(weakref.proxy(model))
-    return cache[signature]
-
-
-def random_stream(seed: int | None) -> np.random.Generator:
+def random_stream(seed: int | list[int] | None) -> np.random.Generator:
     """With no seed it follows `keras.utils.set_random_seed`."""
     return np.random.default_rng(random.getrandbits(32) if seed is None else seed)
 

@@ -10,13 +10,14 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import batches, files
+from keras_adv import batches, files, internals
 from keras_adv.attacks.gradient import PGD
 from keras_adv.backend import Tree
 from keras_adv.evaluation import findings
 from keras_adv.evaluation.evaluate import Evaluation
 from keras_adv.evaluation.report import Report
 from keras_adv.model import AdversarialModel
+from keras_adv.threat import check_size
 from keras_adv.verdicts import own_labels
 
 
@@ -33,9 +34,16 @@ def _adversarial(callback: keras.callbacks.Callback) -> AdversarialModel:
     return callback.model
 
 
-def _score(model: keras.Model, data: Any, attack: Any, batch_size: int | None = None) -> Report:
+def _score(
+    model: keras.Model,
+    data: Any,
+    attack: Any,
+    batch_size: int | None = None,
+    steps: int | None = None,
+) -> Report:
     x, y = data[:2] if isinstance(data, tuple | list) else (data, None)
-    return Evaluation(_plain(model), x, y, attack, batch_size).report(probe=False)
+    with internals.compiled_like(_plain(model), model):
+        return Evaluation(_plain(model), x, y, attack, batch_size, steps).report(probe=False)
 
 
 class AdversarialAccuracy(keras.callbacks.Callback):
@@ -46,14 +54,18 @@ class AdversarialAccuracy(keras.callbacks.Callback):
     Args:
         data: `(x, y)`, or a dataset that can be read again each epoch.
         attack: An attack or ensemble, or a list of them.
+        batch_size: Chosen from the size of the input by default.
+        steps: How many batches to read each epoch. A dataset that never ends needs it.
     """
 
-    def __init__(self, data: Any, attack: Any, batch_size: int | None = None) -> None:
+    def __init__(
+        self, data: Any, attack: Any, batch_size: int | None = None, steps: int | None = None
+    ) -> None:
         super().__init__()
-        self.data, self.attack, self.batch_size = data, attack, batch_size
+        self.data, self.attack, self.batch_size, self.steps = data, attack, batch_size, steps
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        report = _score(self.model, self.data, self.attack, self.batch_size)
+        report = _score(self.model, self.data, self.attack, self.batch_size, self.steps)
         doubts = [each for each in report.findings if each.code != "chance_accuracy"]
         findings.warn(doubts, "`robust_accuracy`")
         logs.update(clean_accuracy=report.clean_accuracy, robust_accuracy=report.robust_accuracy)
@@ -103,7 +115,9 @@ class CollapseGuard(keras.callbacks.Callback):
 
     def __init__(self, data: Tree, attack: Any = None, tolerance: float = 0.1) -> None:
         super().__init__()
-        self.data, self.attack, self.tolerance = batches.as_arrays(*data[:2]), attack, tolerance
+        check_size("tolerance", tolerance)
+        self.data, self.attack, self.tolerance = data, attack, tolerance
+        batches.as_arrays(*data[:2])  # bad data is refused before any training
         self.collapses: list[int] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -123,6 +137,8 @@ class CollapseGuard(keras.callbacks.Callback):
     def _measure(self, model: AdversarialModel) -> float:
         attack = self.attack or PGD(steps=20, **{**model.attack.shared_keywords(), "seed": 0})
         report = _score(model, self.data, attack)
+        doubts = [each for each in report.findings if each.code == "false_gradients"]
+        findings.warn(doubts, "`guard_accuracy`")
         # One answer for everything is as robust as it is useless.
         is_constant = any(each.code == "constant_predictions" for each in report.findings)
         return 0.0 if is_constant else report.robust_accuracy
@@ -150,7 +166,9 @@ class CollapseGuard(keras.callbacks.Callback):
         model = _adversarial(self)
         self.on_train_batch_begin(0)
         accuracy = self._measure(model)
-        tolerance = max(self.tolerance, 1 / math.sqrt(batches.length(self.data)))
+        tolerance = max(
+            self.tolerance, 1 / math.sqrt(batches.length(batches.as_arrays(*self.data[:2])))
+        )
         expected = max(self._best, self._seems(model) - tolerance)
         collapsed = expected - accuracy > tolerance
         logs.update(guard_accuracy=accuracy, collapsed=float(collapsed))
@@ -177,7 +195,7 @@ class ExampleGrid(keras.callbacks.Callback):
     """After each epoch, draws a few images beside their noise and their attacked twins.
 
     Args:
-        data: `(x, y)`, a handful of images and their labels.
+        data: `(x, y)`, images and their labels. The first eight are drawn.
         attack: By default an `AdversarialModel`'s validation attack.
         folder: Where `epoch_001.png` and so on are written.
         class_names: For the titles.

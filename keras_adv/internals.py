@@ -6,8 +6,11 @@ CI runs on the oldest and the newest Keras, which pins these down.
 import contextlib
 import contextvars
 import copy
+import functools
 import importlib
+import re
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,10 +21,10 @@ from keras.src.backend.common.keras_tensor import KerasTensor
 from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
-from keras.src.layers.layer import CallContext
 from keras.src.models.functional import Functional
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
 from keras.src.trainers.data_adapters import get_data_adapter
+from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils.python_utils import pythonify_logs
 
 __all__ = [
@@ -38,7 +41,15 @@ __all__ = [
 ]
 
 # Where `keras.ops.softmax` and its like end up; Keras 3.16 moved it.
-_NN = getattr(_backend, "ops", _backend).nn
+NN = getattr(_backend, "ops", _backend).nn
+
+# Attributes that training, saving or a call changes, and that have no part in a forward pass.
+_BOOKKEEPING = re.compile(
+    r"history|optimizer|loss|compiled.*|run_eagerly|steps_per_execution|stop_.+ing"
+    r"|(train|test|predict)_function|_(compile|jax|eval|self|loss)_.+|_(in|out)bound_nodes"
+    r"|_losses.*|_metrics|_called|_(parent_)?path|_jit_compile|_run_eagerly|_own|_made_with"
+    r"|_tracker|_tracked|_initial_(epoch|step)|_.+_shardings|_setattr_tracking"
+)
 
 
 def is_stock(thing: Any) -> bool:
@@ -53,6 +64,45 @@ def jax_trainer() -> Any:
 def layers_of(model: Any) -> list[keras.Layer]:
     """A model and all the layers in it; nothing for a plain function."""
     return model._flatten_layers() if isinstance(model, keras.Layer) else []
+
+
+def children_of(layer: keras.Layer) -> list[keras.Layer]:
+    if isinstance(layer, keras.Sequential):  # it also holds a graph of the same layers
+        return layer.layers
+    return list(layer._layers)
+
+
+def settings_of(layer: keras.Layer) -> dict[str, Any]:
+    return {name: each for name, each in vars(layer).items() if not _is_bookkeeping(name)}
+
+
+@functools.cache
+def _is_bookkeeping(name: str) -> bool:
+    return bool(_BOOKKEEPING.fullmatch(name))
+
+
+def is_augmentation(layer: keras.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.src.layers.preprocessing.image_preprocessing")
+
+
+def jit_setting(model: Any) -> bool | None:
+    """`None` until the model is compiled."""
+    return model._jit_compile if getattr(model, "compiled", False) else None
+
+
+def compiled_like(model: Any, other: Any) -> contextlib.AbstractContextManager[None]:
+    """Within this block, `model` has the `jit_setting` of `other`."""
+    return lent(model, compiled=other.compiled, _jit_compile=other._jit_compile)
+
+
+def batch_specs(iterator: Any) -> Any:
+    """The shapes and types of the batches that TensorFlow's trainer is about to read."""
+    return iterator._distributed_dataset.element_spec
+
+
+def machine_supports_jit() -> bool:
+    """False on Apple's Metal, and with op determinism."""
+    return model_supports_jit(types.SimpleNamespace(_flatten_layers=list))
 
 
 def graph_of(model: Any) -> keras.Model | None:
@@ -97,15 +147,6 @@ def scratch_scope(
 
 
 @contextlib.contextmanager
-def inference() -> Iterator[None]:
-    """Inside a scratch scope, layers run as if a model had been called with `training=False`."""
-    context = CallContext(entry_layer=None)
-    context.set_value("training", False)
-    global_state.set_global_attribute("current_call_ctx", context)
-    yield
-
-
-@contextlib.contextmanager
 def holding(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[Any]:
     """Replicas are traced in threads that take turns, so a step's state cannot be an attribute."""
     token = variable.set(value)
@@ -128,37 +169,49 @@ def lent(owner: object, **attributes: Any) -> Iterator[None]:
         vars(owner).update(before)
 
 
-_listeners = threading.local()
+_handlers = threading.local()
 _patch_lock = threading.Lock()
 _originals: dict[str, Callable[..., Any]] = {}
 _patch_counts: dict[str, int] = {}
 
 
 @contextlib.contextmanager
-def listen(operation: str, listener: Callable[[Any, Any], None]) -> Iterator[None]:
-    """Calls `listener(argument, result)` whenever this thread runs `keras.ops.<operation>`.
+def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[None]:
+    """In this thread, `owner.name(...)` runs `handler(original, ...)`.
 
-    Results are untouched, and other threads (the replicas of a strategy) hear only their own.
+    Other threads (the replicas of a strategy) have only their own handlers.
     """
 
-    def overheard(x: Any, *args: Any, **kwargs: Any) -> Any:
-        result = _originals[operation](x, *args, **kwargs)
-        if hear := getattr(_listeners, operation, None):
-            hear(x, result)
-        return result
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        if handle := getattr(_handlers, name, None):
+            return handle(_originals[name], *args, **kwargs)
+        return _originals[name](*args, **kwargs)
 
     with _patch_lock:
-        if not _patch_counts.get(operation):
-            _originals[operation] = getattr(_NN, operation)
-            setattr(_NN, operation, overheard)
-        _patch_counts[operation] = _patch_counts.get(operation, 0) + 1
-    outer = getattr(_listeners, operation, None)
-    setattr(_listeners, operation, listener)
+        if not _patch_counts.get(name):
+            _originals[name] = getattr(owner, name)
+            setattr(owner, name, intercepted)
+        _patch_counts[name] = _patch_counts.get(name, 0) + 1
+    outer = getattr(_handlers, name, None)
+    setattr(_handlers, name, handler)
     try:
         yield
     finally:
-        setattr(_listeners, operation, outer)
+        setattr(_handlers, name, outer)
         with _patch_lock:
-            _patch_counts[operation] -= 1
-            if not _patch_counts[operation]:
-                setattr(_NN, operation, _originals[operation])
+            _patch_counts[name] -= 1
+            if not _patch_counts[name]:
+                setattr(owner, name, _originals[name])
+
+
+def hearing_layers(
+    listener: Callable[[keras.Layer, dict[str, Any], Any], None],
+) -> contextlib.AbstractContextManager[None]:
+    """Calls `listener(layer, keywords, outputs)` after each layer that this thread runs."""
+
+    def overheard(call: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        outputs = call(layer, *args, **kwargs)
+        listener(layer, kwargs, outputs)
+        return outputs
+
+    return intercept(keras.Layer, "__call__", overheard)

@@ -61,6 +61,18 @@ def targeted_dlr(logits: Tensor, targets: Tensor, rival: Tensor) -> Tensor:
     return lead(logits, targets, rival) / (spread + 1e-12)
 
 
+def labels_wrong(logits: Tensor, targets: Tensor) -> Tensor:
+    """How many of an example's yes-or-no labels are wrong, with a slope toward one more.
+
+    A sum of margins would spend the budget on labels that are out of reach, or wrong already.
+    """
+    gaps = margin(logits, targets)
+    gaps = gaps / ops.stop_gradient(ops.mean(ops.abs(gaps), -1, keepdims=True) + 1e-30)
+    short, past = ops.relu(-gaps), ops.relu(gaps)
+    slopes = ops.where(gaps > 0, 0.1 * (1 - ops.exp(-past / 0.1)), gaps / (1 + short / 0.3))
+    return ops.sum(ops.cast(gaps > 0, "float32"), -1) + ops.mean(slopes, -1)
+
+
 def top_class(values: Tensor) -> Tensor:
     return one_hot(ops.argmax(values, axis=-1), values.shape[-1])
 
@@ -76,6 +88,7 @@ class Head(NamedTuple):
     loss: Any
     weight: Any = None
     judges: bool = False  # whether the attack is after a verdict, more than after this very loss
+    counts_labels: bool = False  # whether a multi-label output goes by `labels_wrong`
 
 
 def check(loss: Any) -> None:
@@ -114,6 +127,8 @@ class HeadLoss:
             _, logits, targets = _classified(head, scores) or (None, None, None)
             if logits is not None and len(logits.shape) == 2:
                 has_one_label = ops.abs(ops.sum(targets, -1) - 1) < 0.01
+                if _may_be_multi_label(head, scores):
+                    has_one_label = ops.all(has_one_label)
                 differs.append(has_one_label & (ops.argmax(logits, -1) != ops.argmax(targets, -1)))
         if targeted and not differs:
             return ops.zeros_like(broken)
@@ -121,12 +136,15 @@ class HeadLoss:
         return ops.logical_not(wrong) if targeted else wrong
 
 
-def named(loss: Any, output_names: list[str] | None = None) -> HeadLoss:
+def named(
+    loss: Any, output_names: list[str] | None = None, counts_labels: bool = False
+) -> HeadLoss:
     """One loss on every output."""
+    head = functools.partial(Head, loss=loss, counts_labels=counts_labels)
 
     def find_heads(y: Tree, outputs: Tree) -> list[Head]:
         if isinstance(y, Mapping) and isinstance(outputs, Mapping):
-            return [Head(y[name], outputs[name], loss) for name in y]
+            return [head(y[name], outputs[name]) for name in y]
         if isinstance(y, Mapping) and set(y) == set(output_names or ()):
             y = [y[name] for name in output_names or ()]
         labels, outputs = keras.tree.flatten(y), keras.tree.flatten(outputs)
@@ -134,7 +152,7 @@ def named(loss: Any, output_names: list[str] | None = None) -> HeadLoss:
             raise ValueError(
                 f"Expected labels for each of {len(outputs)} outputs. Received: {len(labels)}"
             )
-        return [Head(*pair, loss) for pair in zip(labels, outputs) if pair[0] is not None]
+        return [head(*pair) for pair in zip(labels, outputs) if pair[0] is not None]
 
     return HeadLoss(find_heads, [loss])
 
@@ -169,6 +187,27 @@ _STAND_INS = {
     keras.losses.hinge: (margin, True),
     keras.losses.squared_hinge: (margin, True),
 }
+
+
+_REGRESSIONS = (
+    keras.losses.cosine_similarity,
+    keras.losses.huber,
+    keras.losses.log_cosh,
+    keras.losses.mean_absolute_error,
+    keras.losses.mean_absolute_percentage_error,
+    keras.losses.mean_squared_error,
+    keras.losses.mean_squared_logarithmic_error,
+    keras.losses.poisson,
+)
+
+
+def is_regression(loss: Any) -> bool:
+    return loss is not None and _unwrap(loss)[0] in _REGRESSIONS
+
+
+def of_model(model: Any) -> list[Any]:
+    """The losses that a model was compiled with."""
+    return [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
 
 
 def _unwrap(loss: Any) -> tuple[Any, dict[str, Any]]:
@@ -216,7 +255,7 @@ def _classified(head: Head, scores: Scores) -> _Classified | None:
     if asked in (keras.losses.hinge, keras.losses.squared_hinge):
         y = ops.cast(y, "float32") > 0  # their labels may be -1 and 1
     elif binary and scores.kind(head.output) is None and not options.get("from_logits"):
-        logits = scores.as_probabilities().logits(head.output)
+        logits = scores.logits(head.output, assumed="probabilities")
     targets = class_targets(y, logits, binary)
     if smoothing := options.get("label_smoothing"):
         targets = targets * (1 - smoothing) + smoothing / targets.shape[-1]
@@ -238,12 +277,19 @@ def _binary(y: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
 def _loss_of(head: Head, scores: Scores) -> Tensor:
     function, options = _unwrap(head.loss)
     if classified := _classified(head, scores):
-        values = classified.loss(classified.logits, classified.targets)
+
+        def of_labels(logits: Tensor, targets: Tensor) -> Tensor:
+            counts = head.counts_labels and len(logits.shape) == 3 and len(head.output.shape) == 2
+            return labels_wrong(logits, targets) if counts else classified.loss(logits, targets)
+
+        values = of_labels(classified.logits, classified.targets)
         if _may_be_multi_label(head, scores):
             # Bare logits do not say whether their classes exclude each other, but labels do.
-            each_label = classified.loss(*_binary(head.y, scores.logits(head.output)))
+            each_label = of_labels(*_binary(head.y, scores.logits(head.output)))
+            if len(each_label.shape) > len(values.shape):
+                each_label = ops.mean(each_label, -1)
             exclusive = ops.all(ops.abs(ops.sum(classified.targets, -1) - 1) < 0.01)
-            values = ops.where(exclusive, values, ops.mean(each_label, -1))
+            values = ops.where(exclusive, values, each_label)
     else:
         y, output = ops.cast(head.y, "float32"), ops.cast(head.output, "float32")
         if len(output.shape) == 1:
@@ -252,7 +298,9 @@ def _loss_of(head: Head, scores: Scores) -> Tensor:
             y = y[..., None]
         values = ops.cast(function(y, output, **options), "float32")
         if not len(values.shape):
-            return values * ops.ones((ops.shape(output)[0],))  # already reduced over the batch
+            return values * ops.ones(
+                (ops.shape(output)[0],), "float32"
+            )  # already reduced over the batch
     mask = internals.get_keras_mask(head.output)
     if mask is not None and len(mask.shape) == len(values.shape):
         values = values * ops.cast(mask, "float32")

@@ -4,7 +4,7 @@ from typing import Any
 
 import keras
 
-from keras_adv import internals, mixing
+from keras_adv import internals, mixing, xla
 from keras_adv.backend import Tensor, Tree
 
 PREFIX = "adv_"
@@ -45,7 +45,8 @@ class TwinMetricsModel(keras.Model):
     """The part of `AdversarialModel` that gives clean and attacked rows their own metrics."""
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
-        super().compile(*args, **kwargs)
+        with xla.despite_augmentation(self):
+            super().compile(*args, **kwargs)
         clean = self._compile_metrics
         self._own.twins = None if clean is None else AdversarialMetrics(clean)
 

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from keras import ops
 
 from keras_adv import backend, internals, rows
+from keras_adv.activations import Activations
 from keras_adv.backend import Tensor, Tree
-from keras_adv.scores import Activations
 from keras_adv.threat import as_floats
 
 Perturb = Callable[[Tree, Tree], Tree]

@@ -3,6 +3,8 @@
 import contextlib
 import contextvars
 import functools
+import itertools
+import warnings
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
@@ -10,18 +12,35 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_adv import arguments, backend, distribution, internals, losses, mixing, rows
+from keras_adv import (
+    arguments,
+    backend,
+    batches,
+    columns,
+    distribution,
+    gradient_test,
+    internals,
+    losses,
+    mixing,
+    padding,
+    prediction,
+    rows,
+    xla,
+)
+from keras_adv.activations import Activations
 from keras_adv.attacks.base import Attack, check_for_true_labels, scaled_epsilon
 from keras_adv.attacks.gradient import PGD
 from keras_adv.backend import Tensor, Tree
 from keras_adv.metrics import TwinMetricsModel
 from keras_adv.monitor import Monitor, MonitoredModel, step_variable
 from keras_adv.objectives import Mix, Objective, Pass
-from keras_adv.scores import Activations, Loss, Scores, Victim
+from keras_adv.scores import Loss, Scores, Victim
+from keras_adv.threat import attacked, with_attacked
+from keras_adv.verdicts import check_compiled_task
 from keras_adv.weight_perturbation import loss_at_worst_weights
 
 _SETTINGS = ("attack", "objective", "validation_attack", "batch_statistics")
-
+TESTED_ROWS = 16  # of each validation batch, whose gradient is tested
 
 _penalties_are_hidden = contextvars.ContextVar("penalties_are_hidden", default=False)
 
@@ -91,6 +110,8 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             config = dict(base._compile_config.config)
             if (optimizer := config["optimizer"]) is not None:
                 config["optimizer"] = type(optimizer).from_config(optimizer.get_config())
+            if xla.is_held_back(base):  # what Keras decided for the base was not the user's wish
+                config["jit_compile"] = "auto"
             self.compile(**config)
 
     # Settings
@@ -105,10 +126,25 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
                 f"Expected `objective` to be an Objective. Received: {settings.objective!r}"
             )
         settings.objective.check(settings.attack)
+        for name in ("attack", "validation_attack"):
+            bound = getattr(getattr(settings, name), "model", None)
+            if bound is not None and bound is not self.base and bound is not self:
+                raise ValueError(
+                    f"`{name}` is bound to another model, but training and validation attack this "
+                    "one. Leave `model=` out; `keras_adv.evaluate` takes transfer attacks."
+                )
+        if settings.batch_statistics and settings.attack.precision:
+            raise ValueError(
+                "`precision` is for an attack in inference mode, so not with `batch_statistics`. "
+                'Build the model under the "mixed_bfloat16" policy instead.'
+            )
         vars(self._own).update(changes)
         if "attack" in changes:
             attack = settings.attack
             self._own.default_validation_attack = PGD(loss=attack.loss, **attack.shared_keywords())
+        self._trace_again()
+
+    def _trace_again(self) -> None:
         if self.train_function is not None:
             self.make_train_function(force=True)
         if self.test_function is not None:
@@ -116,10 +152,26 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
+            reseeds = name == "attack" and getattr(value, "seed", None) not in (
+                None,
+                self.attack.seed,
+            )
             self._configure(**{name: value})
             self._own.assigned.add(name)
+            if reseeds:
+                self.seed_generator.state.assign([value.seed, 0])
+        elif name == "base" and hasattr(self, "_own"):
+            raise AttributeError("`base` cannot be assigned. Wrap the other model anew.")
         else:
             super().__setattr__(name, value)
+
+    def _match_columns(self, x: Any) -> None:
+        """A graph sees no column names, so settings by name are put in the data's order."""
+        names = columns.names_of(x)
+        for name in ("attack", "validation_attack"):
+            given = vars(self._own)[name]
+            if given is not None and (matched := given.for_columns(names)) is not given:
+                setattr(self, name, matched)
 
     attack = property(lambda self: self._own.attack)
     objective = property(lambda self: self._own.objective)
@@ -145,7 +197,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
     def call(self, inputs: Tree, training: bool | None = None) -> Tree:
         if self.base is None:
             raise NotImplementedError(f"{type(self).__name__} must implement `call`.")
-        return self.base(inputs, training=training)
+        return prediction.called(self.base, inputs, training)
 
     @property
     def _is_wrapper(self) -> bool:
@@ -165,6 +217,16 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
     def get_layer(self, *args: Any, **kwargs: Any) -> keras.Layer:
         return self._method_of_plain("get_layer")(*args, **kwargs)
 
+    def predict(self, *args: Any, **kwargs: Any) -> Tree:
+        return self._way_to_predict("predict")(*args, **kwargs)
+
+    def predict_on_batch(self, *args: Any, **kwargs: Any) -> Tree:
+        return self._way_to_predict("predict_on_batch")(*args, **kwargs)
+
+    def _way_to_predict(self, method: str) -> Callable[..., Any]:
+        is_special = self._is_wrapper and prediction.is_more_than_call(self.base)
+        return getattr(self.base if is_special else super(), method)
+
     def export(self, *args: Any, **kwargs: Any) -> None:
         self._method_of_plain("export")(*args, **kwargs)
 
@@ -172,10 +234,13 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
 
     def perturb(self, x: Tree, y: Tree = None) -> Tree:
         """The training attack on a batch of tensors."""
-        x, y = (rows.each(ops.convert_to_tensor, each) for each in (x, y))
+        self._match_columns(x)
+        x, y = batches.as_tensors((x, y))
+        if y is None and self.attack.loss is None:
+            check_compiled_task(self, None, None, self.attack.outputs)
         if mixing.current_step.get() is None:
             if backend.is_concrete(x):
-                self.attack.threat.check(x)
+                self.attack.threat.check(x, padding.values(self))
             if self.compiled and y is not None:
                 self._symbolic_build(data_batch=(x, y))
         victim = self._victim(x, y, training=self.batch_statistics)
@@ -185,9 +250,16 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             return self._attack_with(self.attack, victim, x, y)
 
     def _perturb_for_validation(self, x: Tree, y: Tree) -> Tree:
-        self.monitor.note_data(self.validation_attack.threat, x)
-        victim = self._victim(x, y, keep_worst=True)
-        return self._attack_with(self.validation_attack, victim, x, y)
+        attack = self.validation_attack
+        self.monitor.note_data(attack.threat, x, padding.values(self))
+        victim = self._victim(x, y, training=False, keep_worst=True)
+        if self._own.validation_attack is not None and attack.seed is not None:
+            victim.key = backend.next_key(attack.seed_generator)
+        if attack.trusts_gradient:
+            region = attack.threat.around(rows.each(lambda each: each[:TESTED_ROWS], x))
+            key = backend.fold(victim.key, -3)
+            self.monitor.note_errors(gradient_test.errors(victim, region, attack.outputs, key))
+        return self._attack_with(attack, victim, x, y)
 
     def _victim(self, x: Tree, y: Tree, **options: Any) -> Victim:
         key = backend.next_key(self.seed_generator)
@@ -213,6 +285,8 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
 
     def _attack_with(self, attack: Attack, victim: Victim, x: Tree, y: Tree) -> Tree:
         result = attack.perturb(victim, x, y)
+        if not attack.runs_in_pieces:
+            result = padding.restored(victim, x, result)
         if step := mixing.current_step.get():
             self.monitor.note_gradient(victim.had_gradient)
             step.perturbed += keras.tree.flatten(result)
@@ -242,6 +316,8 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         def run(*arguments: Tree) -> Any:
             *state, data = arguments
             data = keras.utils.unpack_x_y_sample_weight(rows.each(_as_tensor, data))
+            if prediction.preprocesses(self.base):  # `x` waits until the attack is done
+                data = (data[0], *prediction.preprocessed(self.base, *data)[1:])
             self._symbolic_build(data_batch=data)
             with mixing.in_step() as step:
                 step.batch = batch = make_batch(data)
@@ -267,7 +343,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
                     "adversarial. Call `super().train_step(...)` or `self.perturb(x, y)` in it."
                 )
             if step.batch is None or step.batch.attacked is not None:
-                self.monitor.note_data(self.attack.threat, x)
+                self.monitor.note_data(self.attack.threat, x, padding.values(self))
             clean = mixing.ALL if step.batch is None else step.batch.clean
             if clean is not None:
                 count = 1 if isinstance(clean, slice) else rows.count(clean)
@@ -304,8 +380,32 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             backend.build_outside_graph(self.plain(), x)
         super()._symbolic_build(iterator=iterator, data_batch=data_batch)
 
-    def _maybe_symbolic_build(self, *args: Any, **kwargs: Any) -> None:
-        distribution.build(self, super()._maybe_symbolic_build, *args, **kwargs)
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:
+        distribution.build(self, super()._maybe_symbolic_build, iterator, data_batch)
+        is_new = self.train_function is None and self.test_function is None
+        if backend.NAME == "tensorflow" and self.jit_compile and is_new:
+            batch = data_batch if iterator is None else internals.batch_specs(iterator)
+            self._leave_xla_unless_it_compiles(keras.utils.unpack_x_y_sample_weight(batch)[0])
+
+    def _leave_xla_unless_it_compiles(self, x: Tree) -> None:
+        """Plain training needs no gradient ahead of the first weights, so Keras does not know."""
+
+        def input_gradient(x: Tree) -> list[Tensor]:
+            def total(point: list[Tensor]) -> tuple[Tensor, tuple[()]]:
+                outputs = Victim(self.plain(), training=False).run(with_attacked(x, point))
+                return ops.sum(ops.cast(keras.tree.flatten(outputs)[0], "float32")), ()
+
+            return backend.gradient(total, [ops.cast(each, "float32") for each in attacked(x)])[2]
+
+        if not self.plain().built:
+            self.plain()(rows.each(lambda e: keras.KerasTensor((None, *e.shape[1:]), e.dtype), x))
+        if backend.xla_lacks_an_operation(input_gradient, x):
+            self.jit_compile = False
+            warnings.warn(
+                "XLA cannot compile this model's gradient with respect to its input, as with some "
+                "kinds of resizing. Proceeding with `jit_compile=False`.",
+                stacklevel=2,
+            )
 
     # Losses
 
@@ -352,12 +452,15 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             activations = Activations(self.attack.outputs)
             with activations.recording():
                 outputs = self(x, training=True)
-            return objective(Scores(outputs, activations))
+            return objective(Scores(outputs, activations, rerun))
+
+        def rerun() -> Tree:
+            return Victim(self, training=training).run(rows.without_gradient(x))
 
         penalty = sum(self._aggregate_additional_loss(each) for each in self.losses)
         batch.activations.declared = self.attack.outputs
         with _without_penalties():
-            loss = objective(Scores(y_pred, batch.activations))
+            loss = objective(Scores(y_pred, batch.activations, rerun))
             if perturbs_weights:
                 loss = loss_at_worst_weights(self, objective_afresh, perturbs_weights)
         return loss + penalty
@@ -391,10 +494,21 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         with keras.saving.custom_object_scope(custom_objects or {}):
             keywords = arguments.from_config(config)
         assigned = keywords.pop("assigned", {})
+        _drop_what_was_ignored(keywords, assigned)
         model = cls(**keywords)
         model._configure(**assigned)
         model._own.assigned.update(assigned)
         return model
+
+
+def _drop_what_was_ignored(keywords: dict[str, Any], assigned: dict[str, Any]) -> None:
+    """A file may hold settings that had no effect when it was saved, and are refused now."""
+    in_training_mode = (keywords | assigned).get("batch_statistics")
+    for settings, name in itertools.product((keywords, assigned), ("attack", "validation_attack")):
+        if getattr(settings.get(name), "model", None) is not None:
+            settings[name] = settings[name].replace(model=None)
+        if name == "attack" and in_training_mode and getattr(settings.get(name), "precision", None):
+            settings[name] = settings[name].replace(precision=None)
 
 
 def _as_tensor(value: Any) -> Tensor:

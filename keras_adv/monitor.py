@@ -1,7 +1,7 @@
 """Faults that a compiled step cannot raise: XLA drops assertions, so they are counted there."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,11 +9,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import arguments
+from keras_adv import arguments, columns, gradient_test, prediction, traces
 from keras_adv.backend import Tensor, Tree
 from keras_adv.internals import layers_of
 from keras_adv.metrics import PREFIX
-from keras_adv.threat import Threat
+from keras_adv.threat import Threat, attacked
 
 STEPS_BEFORE_BLAME = 25  # in mid-epoch, a missing gradient is a fault only after this many steps
 COLLAPSE_GAP = 0.2
@@ -38,11 +38,16 @@ class Monitor:
         self.strays = step_variable("out_of_bounds", [0, 0, 0], "sum")  # found, least, most
         self.gradients = step_variable("attacks_with_gradient", [0, 0], "sum")  # all, with one
         self.clean_rows = step_variable("clean_rows", [0], "sum")
-        self.variables = [self.strays, self.gradients, self.clean_rows]
-        self._excused, self._had_gradient = True, False
+        self.trials = step_variable("gradient_trials", [0, 0], "sum")  # all, failed
+        self.variables = [self.strays, self.gradients, self.clean_rows, self.trials]
+        self._excused, self._had_gradient, self._warned = True, False, False
 
-    def note_data(self, threat: Threat, x: Tree) -> None:
-        found, least, most = threat.outside(x)
+    def note_errors(self, errors: Tensor) -> None:
+        failed = ops.cast(errors > 2 * gradient_test.MOST_ERROR, "float32")
+        self.trials.assign_add(ops.stack([ops.sum(ops.ones_like(failed)), ops.sum(failed)]))
+
+    def note_data(self, threat: Threat, x: Tree, padding: Sequence[float]) -> None:
+        found, least, most = threat.outside(x, padding)
         first = found & (self.strays[0] == 0)
         self.strays.assign(ops.where(first, ops.stack([1.0, least, most]), self.strays.value))
 
@@ -53,7 +58,7 @@ class Monitor:
     def begin(self, model: keras.Model) -> None:
         for variable in self.variables:
             variable.assign(ops.zeros(variable.shape))
-        self._had_gradient = False
+        self._had_gradient = self._warned = False
         # A head that starts at zero passes no gradient until it has been trained a little.
         self._excused = _has_blank_kernel(model) if model.built else _starts_blank(model)
 
@@ -85,6 +90,19 @@ class Monitor:
                 stacklevel=2,
             )
         self._excused = self._excused and _has_blank_kernel(model)
+        self._check_trials()
+
+    def _check_trials(self) -> None:
+        trials, failed = ops.convert_to_numpy(self.trials)
+        self.trials.assign(ops.zeros(2))
+        # Each example gets one trial here, and a sound gradient fails up to one in ten.
+        if failed > 0.1 * trials + np.sqrt(trials) and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"The `adv_` figures may be too high. In {failed:.0f} of {trials:.0f} trials, "
+                f"{gradient_test.CAUSE} `keras_adv.evaluate` with `Cascade` can do without it.",
+                stacklevel=3,
+            )
 
 
 def _has_blank_kernel(model: keras.Model) -> bool:
@@ -171,14 +189,28 @@ class MonitoredModel(keras.Model):
             callbacks.callbacks = [watch, *others]
         else:
             call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
+        self._take_frames(call.arguments)
+        # Keras would go on with a trace of the model as it was.
+        if vars(self._own).pop("snapshot", None) not in (None, traces.Snapshot(self.plain())):
+            self._trace_again()
         self.monitor.begin(self)
         try:
             return method(*call.args, **call.kwargs)
         finally:
+            self._own.snapshot = traces.Snapshot(self.plain())
             # On JAX, Keras empties the variables before a step, and loses them if tracing raises.
             for variable, value in vars(self._own).pop("purged", ()):
                 if variable._value is None:
                     variable._value = value
+
+    def _take_frames(self, given: dict[str, Any]) -> None:
+        """Matches settings to a frame's columns, and refuses at once what cannot be attacked."""
+        self._match_columns(given.get("x"))
+        given["x"] = columns.without_frames(given.get("x"))
+        if isinstance(validation := given.get("validation_data"), list | tuple):
+            given["validation_data"] = (columns.without_frames(validation[0]), *validation[1:])
+        if prediction.preprocesses(self.base) and columns.is_text(given["x"]):
+            attacked(np.asarray(""))
 
     def _purge_model_variables(self, **which: bool) -> None:
         variables = [
@@ -189,13 +221,18 @@ class MonitoredModel(keras.Model):
         self._own.purged = [(each, each._value) for each in variables]
         super()._purge_model_variables(**which)
 
+    def _on_batch(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = arguments.bind(method, args, kwargs)
+        self._take_frames(call.arguments)
+        return method(*call.args, **call.kwargs)
+
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().train_on_batch(*args, **kwargs)
+        result = self._on_batch(super().train_on_batch, args, kwargs)
         self.monitor.check(self, STEPS_BEFORE_BLAME)
         return result
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self.monitor.begin(self)
-        result = super().test_on_batch(*args, **kwargs)
+        result = self._on_batch(super().test_on_batch, args, kwargs)
         self.monitor.check(self)
         return result

@@ -45,7 +45,8 @@ class Pass:
         weight = keras.tree.flatten(self.sample_weight)[0]
         while len(values.shape) > (1 if weight is None else len(weight.shape)):
             values = ops.mean(values, axis=-1)
-        return _Mean("mean", dtype="float32")(values, values, weight)
+        mean = _Mean("mean", dtype="float32")(values, values, weight)
+        return ops.cast(mean, keras.config.floatx())
 
 
 class _Mean(keras.losses.Loss):
@@ -79,7 +80,7 @@ class _Drift:
         return rows.total(losses.crossentropy(_class_logits(scores), self.shares))
 
 
-class Objective(arguments.Remembered):
+class Objective(arguments.Fixed):
     """The base of all objectives. A new one overrides `loss`, and perhaps `attack_loss`.
 
     Args:

@@ -13,6 +13,11 @@ def count(batch: Tree) -> int | Tensor:
     return ops.shape(next(each for each in keras.tree.flatten(batch) if each is not None))[0]
 
 
+def zeros(batch: Tree) -> Tensor:
+    """A float32 zero for each example, whatever Keras's `floatx` is."""
+    return ops.zeros((count(batch),), "float32")
+
+
 def feature_axes(x: Tensor) -> tuple[int, ...]:
     return tuple(range(1, len(x.shape)))
 
@@ -49,6 +54,10 @@ def each(function: Callable[..., Tensor], *batches: Tree) -> Tree:
     flat = zip(*map(keras.tree.flatten, batches))
     mapped = [None if leaves[0] is None else function(*leaves) for leaves in flat]
     return keras.tree.pack_sequence_as(batches[0], mapped)
+
+
+def without_gradient(batch: Tree) -> Tree:
+    return each(lambda x: ops.stop_gradient(x) if ops.is_tensor(x) else x, batch)
 
 
 def take(batch: Tree, indices: Tensor) -> Tree:

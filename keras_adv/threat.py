@@ -3,14 +3,14 @@
 import dataclasses
 import numbers
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import backend, norms, rows
+from keras_adv import backend, columns, norms, rows
 from keras_adv.backend import Tensor, Tree
 
 # Resizing overshoots the pixel range a little. Such data is attacked as it is, never clipped.
@@ -39,10 +39,12 @@ class Threat:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "norm", norms.get(self.norm).name)
+        for name in ("epsilon", "bounds", "mask"):
+            object.__setattr__(self, name, columns.plain(getattr(self, name)))
         if self.epsilon is None:
             raise ValueError("Expected `epsilon` to be a number. Received: None")
         for each in keras.tree.flatten(self.epsilon):
-            if backend.is_concrete(each):
+            if each is not None and backend.is_concrete(each):
                 check_size("epsilon", each)
 
     def __eq__(self, other: object) -> bool:
@@ -52,13 +54,17 @@ class Threat:
         size = f"{self.epsilon:.4g}" if isinstance(self.epsilon, numbers.Real) else "by feature"
         return f"L{self.norm} {size}"
 
+    @property
+    def is_uniform(self) -> bool:
+        """Whether epsilon is one number."""
+        return isinstance(self.epsilon, numbers.Real) or getattr(self.epsilon, "shape", 0) == ()
+
     def describe(self) -> dict[str, Any]:
         """The four fields as plain JSON values."""
         return {name: _plain(value) for name, value in vars(self).items()}
 
     def scaled(self, factor: Any) -> "Threat":
-        epsilon = keras.tree.map_structure(lambda e: ops.multiply(factor, _floats(e)), self.epsilon)
-        return dataclasses.replace(self, epsilon=epsilon)
+        return dataclasses.replace(self, epsilon=scaled(self.epsilon, factor))
 
     def limits(self, x: Tree) -> list[Limits]:
         """The limits of each input of `x` that can be attacked."""
@@ -77,6 +83,8 @@ class Threat:
         if not _is_one_pair(bounds, strict=False):
             raise ValueError(f"Expected `bounds` to be (low, high) or None. Received: {bounds!r}")
         low, high = (None, None) if bounds is None else bounds
+        if epsilon is None:
+            raise ValueError("Expected `epsilon` for each float input. Received: None")
         limits = Limits(
             epsilon=_floats(epsilon),
             low=_floats(-np.inf if low is None else low),
@@ -96,25 +104,34 @@ class Threat:
     def around(self, x: Tree) -> "Region":
         return Region(x, self.norm, self.limits(x))
 
-    def outside(self, x: Tree) -> tuple[Tensor, Tensor, Tensor]:
-        """Whether `x` lies outside the bounds, and the range of the first input that does."""
-        found, least, most = ops.convert_to_tensor(False), ops.zeros(()), ops.zeros(())
+    def outside(self, x: Tree, padding: Sequence[float] = ()) -> tuple[Tensor, Tensor, Tensor]:
+        """Whether `x` lies outside the bounds, and the range of the first input that does.
+
+        A step that holds nothing but one of the values in `padding` is never outside.
+        """
+        found = ops.convert_to_tensor(False)
+        least = most = ops.zeros((), "float32")
         for data, limits in zip(attacked(x), self.limits(x)):
             data = ops.cast(data, "float32")
             low, high = map(ops.convert_to_tensor, _tolerated(limits))
             fixed = ops.convert_to_tensor(limits.mask == 0)
+            for value in padding:
+                fixed = ops.logical_or(fixed, ops.all(data == value, -1, keepdims=True))
             inside = ops.all(ops.logical_or(fixed, ops.logical_and(data >= low, data <= high)))
             least = ops.where(found, least, ops.min(data, initial=np.inf))
             most = ops.where(found, most, ops.max(data, initial=-np.inf))
             found = ops.logical_or(found, ops.logical_not(inside))
         return found, least, most
 
-    def check(self, x: Tree) -> None:
+    def check(self, x: Tree, padding: Sequence[float] = ()) -> None:
         """Raises if `x`, whose values can be read, lies outside the bounds."""
         for data, limits in zip(attacked(x), self.limits(x)):
             data = ops.convert_to_numpy(data)
             low, high = _tolerated(limits)
-            if not np.all((limits.mask == 0) | ((data >= low) & (data <= high))):
+            fixed = limits.mask == 0
+            for value in padding:
+                fixed = fixed | np.all(data == value, -1, keepdims=True)
+            if not np.all(fixed | ((data >= low) & (data <= high))):
                 raise self.bounds_error(data.min(), data.max())
 
     def allows(self, x: Tree, point: list[np.ndarray]) -> np.ndarray:
@@ -193,9 +210,19 @@ class Region:
     """A ball round each input of a batch that can be attacked."""
 
     def __init__(self, x: Tree, norm: str | int, limits: list[Limits]) -> None:
-        self.x = x
+        self.x, self.norm, self.limits = x, norm, limits
         self.center = [ops.stop_gradient(ops.cast(each, "float32")) for each in attacked(x)]
         self.balls = [Ball(c, norms.get(norm), each) for c, each in zip(self.center, limits)]
+
+    def without(self, fixed: list[Tensor | None]) -> "Region":
+        """The same, with more features held still: for each input, a tensor or `None`."""
+        if all(each is None for each in fixed):
+            return self
+        limits = [
+            old if more is None else old._replace(mask=ops.cast(~more, "float32") * ball.mask)
+            for old, ball, more in zip(self.limits, self.balls, fixed)
+        ]
+        return Region(self.x, self.norm, limits)
 
     def inputs(self, point: Point) -> Tree:
         """`point` among the fixed inputs, in the structure of `x`."""
@@ -224,7 +251,7 @@ def attacked(x: Tree) -> list[Tensor]:
         raise ValueError(
             f"There is nothing to perturb: expected a float or uint8 input. Received: {dtypes}. "
             "Other integers, such as token ids, have no gradient and stay fixed; if they are "
-            "measurements, cast them to float32."
+            "measurements, cast them to float32. Text cannot be attacked."
         )
     return found
 
@@ -250,6 +277,7 @@ def for_each_input(
     if isinstance(x, Mapping):
         keys = list(x) if isinstance(x, OrderedDict) else sorted(x)  # as Keras flattens them
         inputs, values = [x[key] for key in keys], [value] * len(x)
+        value = _by_key(value)
         if isinstance(value, Mapping):
             needed = {key for key in x if any(map(can_be_attacked, keras.tree.flatten(x[key])))}
             if not needed <= set(value) <= set(x):
@@ -257,14 +285,54 @@ def for_each_input(
                     f"Expected `{name}` for the inputs {sorted(needed)}. Received: {list(value)}"
                 )
             values = [value.get(key) for key in keys]
+            _check_named(name, keys, values, inputs)
     else:
         inputs, values = x, [value] * len(x)
         if isinstance(value, list | tuple) and not is_single(value):
             if len(value) == len(x):
                 values = list(value)
+                _check_named(name, range(len(x)), values, inputs)
             elif len(x) > 1:
                 raise ValueError(f"Expected `{name}` for {len(x)} inputs. Received: {value!r}")
     return [v for pair in zip(values, inputs) for v in for_each_input(name, *pair, is_single)]
+
+
+def _by_key(value: Any) -> Any:
+    """For a dict of columns: a Series, or bounds made of them, as a dict."""
+    if isinstance(value, columns.ByName):
+        return value.as_dict()
+    if isinstance(value, list | tuple) and any(isinstance(e, columns.ByName) for e in value):
+        ends = [_by_key(each) for each in value]
+        keys = set.intersection(*(set(each) for each in ends if isinstance(each, Mapping)))
+        return {k: tuple(e[k] if isinstance(e, Mapping) else e for e in ends) for k in keys}
+    return value
+
+
+def _check_named(name: str, keys: Any, values: list[Any], inputs: Any) -> None:
+    """A budget that names an input which stays fixed would overstate robustness."""
+    for key, value, x in zip(keys, values, inputs):
+        if name == "bounds" or keras.tree.is_nested(x) or can_be_attacked(x) or value is None:
+            continue
+        if any(ops.is_tensor(each) or np.any(each) for each in keras.tree.flatten(value)):
+            raise ValueError(
+                f"`{name}` names the input {key!r}, but its type is {x.dtype}, so it has no "
+                f"gradient and would stay fixed. Pass it as float32, or give it no `{name}`."
+            )
+
+
+def scaled(sizes: Any, factor: Any) -> Any:
+    """A budget or a step size in any of its forms, times a number or a tensor."""
+
+    def times(size: Any) -> Any:
+        if isinstance(size, columns.ByName):
+            return columns.ByName(size.names, [times(each) for each in size.values])
+        if size is None or not (ops.is_tensor(size) or np.any(size)):
+            return size  # still plainly zero in a graph
+        if ops.is_tensor(factor) or ops.is_tensor(size):
+            return ops.multiply(factor, _floats(size))
+        return factor * size
+
+    return keras.tree.map_structure(times, sizes)
 
 
 def check_size(name: str, value: Any) -> None:
@@ -296,8 +364,10 @@ def _tolerated(limits: Limits) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _floats(value: Any) -> Tensor:
+    value = value.values if isinstance(value, columns.ByName) else value
     if any(ops.is_tensor(each) for each in keras.tree.flatten(value)):
-        return ops.cast(ops.stack(value) if isinstance(value, list | tuple) else value, "float32")
+        value = ops.stack(list(map(_floats, value))) if isinstance(value, list | tuple) else value
+        return ops.cast(value, "float32")
     return np.asarray(value, "float32")
 
 
@@ -313,6 +383,8 @@ def _check_shape(name: str, shape: tuple[int, ...], batch_shape: tuple[int | Non
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, columns.ByName):
+        return {str(name): _plain(each) for name, each in value.as_dict().items()}
     if isinstance(value, Mapping):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list | tuple):

@@ -1,15 +1,22 @@
 """What a model says of NumPy data, and whether its task is one that an attack understands."""
 
+import functools
+import inspect
 from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import batches, losses
+from keras_adv import batches, internals, losses, padding, prediction, traces
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim, predicted_labels
-from keras_adv.threat import as_floats
+from keras_adv.threat import as_floats, attacked, with_attacked
+
+# A model may toss one coin for a whole batch. One with a seed generator gets the larger number.
+RUNS_TO_COMPARE = (8, 24)
+
+_REGRESSION = 'To attack a regression model, pass `y` and name its loss, as in `loss="mse"`.'
 
 
 class Reading(NamedTuple):
@@ -23,22 +30,88 @@ class Reading(NamedTuple):
 def read(model: Any, x: Tree, outputs: str | None, batch_size: int, seed: int = 0) -> Reading:
     """Runs the user's own model. `seed` feeds whatever is random in it."""
 
-    def make(model: Any) -> Any:
-        def forward(x: Tree, seeds: Tensor) -> Reading:
-            scores = Victim(model).draw(as_floats(x), outputs, seeds[0])
-            return Reading(
-                keras.tree.map_structure(lambda each: ops.cast(each, "float32"), scores.outputs),
-                keras.tree.map_structure(scores.logits, scores.outputs),
-                predicted_labels(scores),
-            )
-
-        return batches.compiled_for(model, forward)
-
     if isinstance(model, keras.Layer) and not model.built:
-        model(batches.as_tensors(batches.take(x, slice(1))))
-    forward = batches.cached(model, ("read", outputs), make)
+        prediction.called(model, batches.as_tensors(batches.take(x, slice(1))))
+    afresh = functools.partial(_forward, model, outputs)
+    forward = traces.cached(model, ("read", outputs), lambda: traces.compiled(model, afresh))
+    return _run(forward, x, batch_size, seed)
+
+
+def _forward(model: Any, outputs: str | None, x: Tree, seeds: Tensor) -> Reading:
+    scores = Victim(model).draw(as_floats(x), outputs, seeds[0])
+    return Reading(
+        keras.tree.map_structure(lambda each: ops.cast(each, "float32"), scores.outputs),
+        keras.tree.map_structure(scores.logits, scores.outputs),
+        predicted_labels(scores),
+    )
+
+
+def _run(forward: Any, x: Tree, batch_size: int, seed: int) -> Reading:
     seeds = (seed + np.arange(batches.length(x))) % 2**31
     return batches.map_batches(forward, (x, seeds), batch_size)
+
+
+def drop_stale_traces(model: Any, x: Tree, outputs: str | None, batch_size: int) -> None:
+    """Checks what was compiled earlier against the model as it is, on one batch."""
+    if traces.has_any(model):
+        x = batches.take(x, slice(batch_size))
+        now = _run(functools.partial(_forward, model, outputs), x, batch_size, 0)
+        if not _agree(read(model, x, outputs, batch_size).logits, now.logits, 1e-5):
+            traces.forget(model)
+
+
+def check_predict(model: Any, x: Tree, outputs: str | None, batch_size: int) -> None:
+    """Raises if the model's own `predict` gives other scores than those that are attacked."""
+    predict = getattr(getattr(model, "predict", None), "__func__", keras.Model.predict)
+    if not isinstance(model, keras.Model) or internals.is_stock(predict):
+        return
+    x = batches.take(x, slice(batch_size))
+    ours = read(model, x, outputs, batch_size).outputs
+    takes_verbose = {"verbose", "kwargs"} & set(inspect.signature(predict).parameters)
+    theirs = np.asarray(model.predict(x, **({"verbose": 0} if takes_verbose else {})))
+    if theirs.shape == np.shape(ours) and theirs.ndim == 2 and theirs.shape[1] > 1:
+        # A softmax after logits changes no answer, and nor does rounding, but for a near tie.
+        best, rival = np.take_along_axis(ours, np.c_[ours.argmax(1), theirs.argmax(1)], 1).T
+        if np.any(best - rival > 0.02 * np.abs(ours).max(1)):
+            raise ValueError(
+                f"`predict` of {type(model).__name__} answers otherwise than a call of the model, "
+                "so the figures would be about another model than the one in use. Move what it "
+                "adds into `call` or `predict_step`."
+            )
+
+
+def _agree(first: Tree, second: Tree, tolerance: float) -> bool:
+    return all(
+        a.shape == b.shape
+        and np.allclose(a, b, 0, tolerance * np.abs(np.nan_to_num(a)).max(), equal_nan=True)
+        for a, b in zip(*map(keras.tree.flatten, (first, second)))
+    )
+
+
+def is_random(model: Any, x: Tree, outputs: str | None, batch_size: int, seed: int) -> bool:
+    """Whether runs differ in their logits, which a saturated softmax would hide."""
+    x = batches.take(x, slice(batch_size))
+    count = RUNS_TO_COMPARE[bool(internals.own_seed_states(model))]
+    runs = (read(model, x, outputs, batch_size, seed + n).logits for n in range(count))
+    first = next(runs)
+    return not all(_agree(first, each, 1e-5) for each in runs)
+
+
+def with_padding(model: Any, x: Tree, point: list[np.ndarray], batch_size: int) -> list[np.ndarray]:
+    """`point`, with the steps of `x` that the model skips put back."""
+    if not padding.is_possible(model):
+        return point
+
+    def restore(x: Tree, point: list[Tensor]) -> list[Tensor]:
+        return attacked(padding.restored(Victim(model), x, with_attacked(x, point)))
+
+    run = traces.cached(model, "padding", lambda: traces.compiled(model, restore))
+    return batches.map_batches(run, (x, point), batch_size)
+
+
+def has_padding(model: Any, x: Tree, batch_size: int) -> bool:
+    blanks = [np.full(each.shape, np.inf, "float32") for each in attacked(x)]
+    return any(np.isfinite(each).any() for each in with_padding(model, x, blanks, batch_size))
 
 
 def own_labels(model: Any, x: Tree, outputs: str | None, batch_size: int) -> Tree:
@@ -51,10 +124,17 @@ def class_count(model: Any, x: Tree, outputs: str | None, batch_size: int) -> in
 
 
 def check_task(
-    model: Any, x: Tree, y: Tree, loss: Any, outputs: str | None, batch_size: int
+    model: Any, x: Tree, y: Tree, loss: Any, outputs: str | None, batch_size: int | None
 ) -> None:
-    """Raises unless the labels and the outputs are what a loss on logits takes them to be."""
-    first = read(model, batches.take(x, slice(batch_size)), outputs, batch_size)
+    """Raises unless the labels and the outputs are what a loss on logits takes them to be.
+
+    It reads one compiled batch or, with no `batch_size`, all of `x` eagerly.
+    """
+    check_compiled_task(model, y, loss, outputs)
+    if batch_size is None:
+        first = _run(functools.partial(_forward, model, outputs), x, batches.length(x), 0)
+    else:
+        first = read(model, batches.take(x, slice(batch_size)), outputs, batch_size)
     if loss is not None and loss not in losses.ON_LOGITS:
         return
     if y is not None:
@@ -70,6 +150,34 @@ def check_task(
                 "does not come from a Keras sigmoid, yet it lies in [0, 1]. "
                 'Pass `outputs="logits"` or `outputs="probabilities"`.'
             )
+        is_one_sided = len(values) >= 8 and (values.min() > 0 or values.max() < 0)
+        if single and as_given and y is None and is_one_sided and not losses.of_model(model):
+            raise ValueError(
+                "Cannot tell whether the model's single output is a logit or a regression: all of "
+                f'its values have one sign. Pass `outputs="logits"` for a classifier. {_REGRESSION}'
+            )
+
+
+def check_compiled_task(model: Any, y: Tree, loss: Any, outputs: str | None) -> None:
+    """Raises for a regression that would be attacked as a classifier. It needs no data."""
+    if y is None and losses.is_regression(loss):
+        raise ValueError(f"With `y=None` there is no error to raise. {_REGRESSION}")
+    if loss is None and outputs is None and any(map(losses.is_regression, losses.of_model(model))):
+        shapes = [tuple(each.shape) for each in keras.tree.flatten(y) if each is not None]
+        is_one_number = all(shape[1:] in ((), (1,)) for shape in shapes)
+        if (y is None or is_one_number) and not _has_squashed_head(model):
+            raise ValueError(
+                "The model was compiled with a regression's loss, so its outputs are no classes. "
+                f'{_REGRESSION} If it is a classifier, pass `outputs="logits"` or "probabilities".'
+            )
+
+
+def _has_squashed_head(model: keras.Model) -> bool:
+    while children := internals.children_of(model):
+        model = children[-1]
+    activation = getattr(model, "activation", None)
+    squashes = activation in (keras.activations.softmax, keras.activations.sigmoid)
+    return squashes or isinstance(model, keras.layers.Softmax)
 
 
 def check_labels(y: np.ndarray, output: np.ndarray) -> None:
@@ -90,6 +198,6 @@ def check_labels(y: np.ndarray, output: np.ndarray) -> None:
         )
     raise ValueError(
         f"Expected class labels for outputs of shape {output.shape[1:]}. Received: values from "
-        f"{y.min():.4g} to {y.max():.4g}. To attack a regression model, name its loss, as in "
-        '`loss="mse"`; robust accuracy is only defined for classifiers.'
+        f"{y.min():.4g} to {y.max():.4g}. {_REGRESSION} Robust accuracy is only defined for "
+        "classifiers."
     )

@@ -12,7 +12,9 @@ from keras_adv import data
 def fresh_keras():
     keras.utils.set_random_seed(0)
     yield
+    keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
+    keras.config.set_image_data_format("channels_last")
 
 
 @pytest.fixture(scope="session")

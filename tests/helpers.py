@@ -47,6 +47,20 @@ def linear(features=6, units=3, activation=None, seed=0):
     return model, kernel
 
 
+def linear_case(classes=4, count=100, norm="inf"):
+    """A linear model, its own labels, and the least change that breaks each."""
+    (model, kernel), (x, _) = linear(units=classes), table(count)
+    logits = numpy(model(x))
+    y = logits.argmax(1)
+    gaps = logits.max(1, keepdims=True) - logits
+    slopes = np.linalg.norm(kernel.T[None] - kernel.T[y][:, None], 1 if norm == "inf" else 2, -1)
+    return model, x, y, np.where(slopes > 0, gaps / np.maximum(slopes, 1e-9), np.inf).min(1)
+
+
+def codes(report):
+    return {each.code for each in report.findings}
+
+
 def mlp(*middle, features=6, units=3, activation="softmax", **dense):
     keras.utils.set_random_seed(0)
     return keras.Sequential(

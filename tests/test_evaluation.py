@@ -3,26 +3,22 @@ import json
 import keras
 import numpy as np
 import pytest
-from helpers import Function, Round, linear, numpy, reference_model, reference_verdicts, table
+from helpers import (
+    Function,
+    Round,
+    codes,
+    linear,
+    linear_case,
+    numpy,
+    reference_model,
+    reference_verdicts,
+    table,
+)
 from keras import layers, ops
 
 import keras_adv as ka
 from keras_adv import batches
 from keras_adv.evaluation.report import wilson_interval
-
-
-def codes(report):
-    return {each.code for each in report.findings}
-
-
-def linear_case(classes=4, count=100):
-    """A linear model, its own labels, and the least L-infinity change that breaks each."""
-    (model, kernel), (x, _) = linear(units=classes), table(count)
-    logits = numpy(model(x))
-    y = logits.argmax(1)
-    gaps = logits.max(1, keepdims=True) - logits
-    slopes = np.abs(kernel.T[None] - kernel.T[y][:, None]).sum(-1)
-    return model, x, y, np.where(slopes > 0, gaps / np.maximum(slopes, 1e-9), np.inf).min(1)
 
 
 @pytest.mark.parametrize(("name", "epsilon"), [("pgd_cnn", 0.1), ("natural_cnn", 0.03)])

@@ -1,14 +1,15 @@
 """The forms of stored model that the commands open, or say how to convert."""
 
+import json
 from pathlib import Path
 
 import keras
 import numpy as np
 import pytest
-from helpers import numpy
+from helpers import numpy, reference_model
 from keras import layers
 
-from keras_adv import photo
+from keras_adv import cli, photo
 from keras_adv.training import runs
 
 
@@ -53,3 +54,15 @@ def test_other_forms_come_with_a_way_forward(tmp_path, monkeypatch, contents, op
     for open_it in (runs.open_model, photo.open_classifier):
         with pytest.raises(ValueError, match=advice):
             open_it(opened)
+
+
+def test_a_channels_first_model_under_a_channels_first_keras(fashion, tmp_path):
+    inner = reference_model("natural_cnn")
+    model = keras.Sequential([keras.Input((1, 28, 28)), keras.layers.Permute((2, 3, 1)), inner])
+    model.save(tmp_path / "first.keras")
+    keras.config.set_image_data_format("channels_first")
+    flags = ["--attack", "fgsm", "--limit", "32", "--json", str(tmp_path / "out.json")]
+    assert cli.main(["evaluate", str(tmp_path / "first.keras"), *flags]) == 0
+    right = inner.predict(fashion[0][:32], verbose=0).argmax(1) == fashion[1][:32]
+    assert json.loads((tmp_path / "out.json").read_text())["clean_accuracy"] == right.mean()
+    assert keras.config.image_data_format() == "channels_first"

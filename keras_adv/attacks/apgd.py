@@ -32,7 +32,7 @@ class APGD(IterativeAttack):
     """
 
     norms = ("inf", 2)
-    traced_options = ("default_loss",)
+    traced_options: tuple[str, ...] = ("default_loss",)
 
     def __init__(
         self, epsilon: Any, *, steps: int = 100, restarts: int = 1, targets: int = 0, **kwargs: Any
@@ -59,7 +59,7 @@ class APGD(IterativeAttack):
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         point = problem.region.random(key, on_surface=self.norm != "inf")
-        zeros = ops.zeros((rows.count(point),))
+        zeros = rows.zeros(point)
         lowest = zeros - losses.FAR
         state = problem.begin(
             point,

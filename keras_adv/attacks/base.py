@@ -8,9 +8,10 @@ from typing import Any, Self
 import keras
 from keras import ops
 
-from keras_adv import arguments, backend, batches, internals, losses
+from keras_adv import arguments, batches, internals, losses, padding, prediction, traces
 from keras_adv.attacks.adversary import Adversary
 from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Victim
 from keras_adv.threat import Threat, attacked, with_attacked
 
 _epsilon_scale: contextvars.ContextVar[Tensor] = contextvars.ContextVar("scale", default=None)
@@ -34,11 +35,12 @@ class Attack(Adversary, keras.layers.Layer):
             By default the compiled loss in training, and the margin elsewhere.
         outputs: `"logits"` or `"probabilities"`; worked out by default.
         seed: The same seed gives the same result on one backend.
-        model: Binds the attack to a model, for use as a layer.
-        precision: `"bfloat16"` runs the stock layers of a Functional or Sequential model in that
-            type during the attack, which is faster on hardware that has it.
+        model: The model that examples are made on: as a layer, or to be tried on another one.
+        precision: `"bfloat16"` runs the model's hidden Dense and convolution layers in that type
+            during the attack, which is faster on hardware that has it.
     """
 
+    kind = "other"  # as a stage of an evaluation
     norms: tuple[str | int, ...] = ("inf", 2, 1)
     stays_within_epsilon = True
     starts_at_input = False
@@ -59,6 +61,8 @@ class Attack(Adversary, keras.layers.Layer):
         precision: str | None = None,
         **kwargs: Any,
     ) -> None:
+        for name in sorted({"dtype", "autocast", "trainable"} & set(kwargs)):
+            raise arguments.Unused(name, "an attack has no weights, and works in float32")
         # A mixed policy would round small perturbations away.
         super().__init__(**{"dtype": "float32", "autocast": False, **kwargs})
         self._threat = Threat(epsilon, norm, bounds, mask)
@@ -76,6 +80,8 @@ class Attack(Adversary, keras.layers.Layer):
                 f'Expected `precision` to be "bfloat16" or None. Received: {precision!r}'
             )
         losses.check(loss)
+        if model is not None and not isinstance(model, keras.Layer):
+            raise TypeError(f"Expected `model` to be a Keras model. Received: {model!r}")
         self.targeted, self.loss, self.outputs, self.seed = targeted, loss, outputs, seed
         self.model, self.precision = model, precision
         self.seed_generator = keras.random.SeedGenerator(seed)
@@ -118,12 +124,13 @@ class Attack(Adversary, keras.layers.Layer):
 
     def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
         attack = self if self.seed is None else self.replace()
-        perturb = backend.compiled(
-            lambda x, y: attacked(attack.perturb(m, x, y)),
-            reads=getattr(m, "variables", []),
-            writes=attack.variables,
-            xla=batches.supports_xla(m),
-        )
+        victim = Victim(m)
+        target = victim if prediction.is_more_than_call(m) else m
+
+        def attack_batch(x: Tree, y: Tree) -> list[Tensor]:
+            return attacked(padding.restored(victim, x, attack.perturb(target, x, y)))
+
+        perturb = traces.compiled(m, attack_batch, writes=attack.variables)
         return lambda x, y, bar: batches.map_batches(perturb, (x, y), batch_size, bar)
 
     def call(self, x: Tree, y: Tree = None, training: bool = False) -> Tree:
@@ -153,7 +160,7 @@ class Attack(Adversary, keras.layers.Layer):
     def from_config(cls, config: dict[str, Any]) -> Self:
         keywords = arguments.from_config(config)
         name = keywords.pop("name")  # a subclass's constructor may not take one
-        attack = cls(**keywords)
+        attack = arguments.made_from_file(cls, keywords)
         attack.name = name
         return attack
 

@@ -9,12 +9,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import batches, losses
+from keras_adv import batches, gradient_test, losses, verdicts
 from keras_adv.attacks.base import Attack
 from keras_adv.attacks.search import Outcome, Search
 from keras_adv.backend import Tree
-from keras_adv.threat import attacked, with_attacked
-from keras_adv.verdicts import check_labels, read
+from keras_adv.threat import Threat, attacked, with_attacked
 
 DRAWS = 8  # runs of a random model that each gradient averages
 REPEATS = 9  # runs of a random model behind each verdict
@@ -24,7 +23,7 @@ REPEATS = 9  # runs of a random model behind each verdict
 class Stage:
     """What one attack did, over all blocks."""
 
-    kind: str  # "one step", "gradient", "black box" or "other"
+    kind: str  # "one step", "gradient", "black box", "estimate" or "other"
     threat: dict[str, Any]
     tried: int = 0
     broke: int = 0
@@ -37,18 +36,27 @@ class Judge:
     """Asks the user's own model, and keeps the record of a whole evaluation."""
 
     def __init__(
-        self, model: Any, x: Tree, outputs: str | None, batch_size: int, seed: int | None
+        self, model: Any, x: Tree, outputs: str | None, batch_size: int, seed: Any
     ) -> None:
         self.model, self.outputs, self.batch_size = model, outputs, batch_size
         self.random = batches.random_stream(seed)
         self.stages: dict[str, Stage] = {}
         self.notes: dict[str, None] = {}  # a set that keeps its order
-        x = batches.take(x, slice(batch_size))
-        first, second = (self._read(x)[0] for _ in range(2))
-        self.classes = max(first.shape[-1], 2)
-        self.output = first
-        size = np.abs(np.nan_to_num(first)).max()
-        self.is_random = not np.allclose(first, second, rtol=0, atol=1e-5 * size, equal_nan=True)
+        self.tested = self.misled = 0  # examples whose gradient was tested, and those that failed
+        verdicts.drop_stale_traces(model, x, outputs, batch_size)
+        self.output = self._read(batches.take(x, slice(batch_size)))[0]
+        self.classes = max(self.output.shape[-1], 2)
+        seed = int(self.random.integers(2**30))
+        self.is_random = verdicts.is_random(model, x, outputs, batch_size, seed)
+        if not self.is_random:
+            verdicts.check_predict(model, x, outputs, batch_size)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    def is_transfer(self, attack: Any) -> bool:
+        """Whether an attack makes its examples on another model."""
+        return attack.model is not None and attack.model is not self.model
 
     def apart(self) -> "Judge":
         """The same judge with a record of its own, for probes that do not count."""
@@ -58,7 +66,7 @@ class Judge:
 
     def _read(self, x: Tree) -> tuple[np.ndarray, np.ndarray]:
         seed = int(self.random.integers(2**30))
-        reading = read(self.model, x, self.outputs, self.batch_size, seed)
+        reading = verdicts.read(self.model, x, self.outputs, self.batch_size, seed)
         outputs, logits = keras.tree.flatten(reading.outputs), keras.tree.flatten(reading.logits)
         if len(outputs) > 1 or outputs[0].ndim > 2:
             raise ValueError(
@@ -71,7 +79,7 @@ class Judge:
     def labels(self, y: Tree) -> np.ndarray:
         """Class indices from sparse, column or one-hot labels."""
         y = keras.tree.flatten(y)[0]
-        check_labels(y, self.output)
+        verdicts.check_labels(y, self.output)
         if y.size == len(y):
             return y.reshape(-1).astype("int32")
         if y.shape[1:] != self.output.shape[1:] or not np.allclose(y.sum(1), 1, atol=0.01):
@@ -129,13 +137,19 @@ class Contest:
         """Attacks `rows` (all survivors by default); with `rank`, once, toward those classes."""
         judge, label = self.judge, label or attack.label
         rows = self.survivors if rows is None else rows
-        stage = judge.stages.setdefault(label, Stage(_kind(attack), attack.threat.describe()))
+        kind = "other" if judge.is_transfer(attack) else attack.kind
+        stage = judge.stages.setdefault(label, Stage(kind, attack.threat.describe()))
         if not len(rows):
             return None
         x, y, outcome = batches.take(self.x, rows), self.y[rows], None
         if attack.loss is not None and attack.loss not in losses.ON_LOGITS:
             y = batches.take(self.given_y, rows)  # a Keras loss wants labels in its own form
-        if attack.runs_in_pieces:
+        if attack.outputs is None and judge.outputs is not None:
+            attack = attack.replace(outputs=judge.outputs)
+        if judge.is_transfer(attack):
+            point = attack.block_attack(attack.model, judge.batch_size)(x, y, None)
+            point = verdicts.with_padding(judge.model, x, point, judge.batch_size)
+        elif attack.runs_in_pieces:
             random = judge.random if attack.seed is None else None
             draws = DRAWS if judge.is_random else 1
             search = Search(attack, judge.model, judge.batch_size, True, draws, random)
@@ -151,6 +165,16 @@ class Contest:
         stage.tried += len(rows)
         self._verify(stage, attack, rows, x, point)
         return outcome
+
+    def test_gradient(self, threat: Threat, rows: np.ndarray) -> np.ndarray:
+        """Those of `rows` on which the gradient does not predict what the model does."""
+        judge = self.judge
+        x = batches.take(self.x, rows)
+        failed = gradient_test.failures(
+            judge.model, x, threat, judge.outputs, judge.batch_size, judge.random
+        )
+        judge.tested, judge.misled = judge.tested + len(rows), judge.misled + int(failed.sum())
+        return rows[failed]
 
     def _verify(
         self, stage: Stage, attack: Attack, rows: np.ndarray, x: Tree, point: list[np.ndarray]
@@ -187,11 +211,3 @@ class Contest:
             stage = self.judge.stages.setdefault("Repeated verdicts", Stage("other", {}))
             stage.tried += len(rows)
             stage.broke += int(wrong.sum())
-
-
-def _kind(attack: Any) -> str:
-    if not attack.runs_in_pieces:
-        return "other"
-    if attack.uses_gradients:
-        return "one step" if attack.steps == 1 else "gradient"
-    return "black box"

@@ -62,6 +62,7 @@ class FAB(IterativeAttack):
     """
 
     norms = ("inf", 2)
+    seeks_nearest = True
 
     def __init__(self, epsilon: Any, *, steps: int = 100, targets: int = 9, **kwargs: Any) -> None:
         super().__init__(epsilon, **kwargs)
@@ -75,12 +76,15 @@ class FAB(IterativeAttack):
         return "FAB-T"
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
-        return problem.begin(problem.region.center, rival=problem.rival(rank))
+        center = problem.region.center
+        state = problem.begin(center, rival=problem.rival(rank))
+        # An example that is wrong already is its own nearest break.
+        return self._step_back(problem, state, problem.attempt(center, key))
 
     def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
         state = super().step(problem, state, index, key)
         found = problem.attempt(state["point"], backend.fold(key, 1))
-        return problem.fused(lambda: self._step_back(problem, state, found))
+        return self._step_back(problem, state, found)
 
     def move(
         self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor

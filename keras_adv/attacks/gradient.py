@@ -6,7 +6,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import arguments, backend, losses
+from keras_adv import arguments, backend, columns, losses
 from keras_adv.attacks.iterative import IterativeAttack
 from keras_adv.attacks.problem import Problem, State, Trial
 from keras_adv.backend import Tensor, Tree
@@ -42,10 +42,13 @@ class PGD(IterativeAttack):
         super().__init__(epsilon, **kwargs)
         self.steps = arguments.check_count("steps", steps)
         self.restarts = arguments.check_count("restarts", restarts)
-        self.step_size, self.random_start = step_size, random_start
+        self.step_size, self.random_start = columns.plain(step_size), random_start
         self.starts_at_input = not random_start
-        for each in [] if step_size is None else keras.tree.flatten(step_size):
-            check_size("step_size", each)
+        for each in keras.tree.flatten(self.step_size):
+            if each is not None:
+                check_size("step_size", each)
+        if restarts > 1 and not random_start and not isinstance(self, NFGSM):
+            raise arguments.Unused("restarts", "with no random start, every run is the same")
 
     @property
     def label(self) -> str:
@@ -53,7 +56,6 @@ class PGD(IterativeAttack):
 
     @property
     def slides(self) -> bool:
-        """A single step is the steepest one, as published."""
         return self.steps > 1
 
     def settings(self, x: Tree) -> dict[str, Any]:
@@ -137,6 +139,8 @@ class NFGSM(FGSM):
     def __init__(
         self, epsilon: Any, *, noise: float = 2.0, step_size: Any = None, **kwargs: Any
     ) -> None:
+        if "random_start" in kwargs:
+            raise arguments.Unused("random_start", "`noise` sets where NFGSM starts")
         super().__init__(epsilon, step_size=step_size, **kwargs)
         check_size("noise", noise)
         self.noise, self.starts_at_input = noise, noise == 0

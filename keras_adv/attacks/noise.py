@@ -19,7 +19,14 @@ class RandomNoise(IterativeAttack):
     norms = ("inf", 2)
     steps = 1
     uses_gradients = False
+    needs_labels = False
     last_iterate_will_do = True
+
+    def __init__(self, epsilon: Any, **kwargs: Any) -> None:
+        for name in ("targeted", "loss", "precision"):
+            if kwargs.get(name):
+                raise arguments.Unused(name, "random noise does not look at the model")
+        super().__init__(epsilon, **kwargs)
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         return problem.begin(problem.region.random(key, on_surface=True))
@@ -50,7 +57,7 @@ class StatelessUpdate:
     def first_slots(self, noise: Tensor) -> list[Tensor]:
         initial = [each.value for each in self.slots]
         shaped = self(noise, ops.ones_like(noise), initial, 0)[1]
-        zeros = ops.zeros((rows.count(noise),))
+        zeros = rows.zeros(noise)
         return [a + ops.zeros_like(b) + rows.spread(zeros, b) for a, b in zip(initial, shaped)]
 
     def __call__(
@@ -60,6 +67,9 @@ class StatelessUpdate:
         values = [(self.noise, rows.flatten(noise)[:, None]), *zip(self.slots, slots)]
         with internals.scratch_scope([*values, (counter, ops.cast(index, counter.dtype))]):
             (gradient,) = optimizer._clip_gradients([rows.flatten(gradient)[:, None]])
+            if decay := optimizer.weight_decay:
+                rate = ops.cast(optimizer.learning_rate, "float32")
+                self._assign(self.noise, self.noise.value * (1 - decay * rate))
             optimizer.update_step(gradient, self.noise, optimizer.learning_rate)
             return ops.reshape(self.noise.value, ops.shape(noise)), [s.value for s in self.slots]
 
@@ -80,6 +90,7 @@ class OptimizedNoise(IterativeAttack):
     last_iterate_will_do = True
     starts_at_input = True
     traced_options = ("_update",)
+    moves_have_state = True
 
     def __init__(
         self, epsilon: Any, *, optimizer: Any = None, steps: int = 40, **kwargs: Any
@@ -89,7 +100,12 @@ class OptimizedNoise(IterativeAttack):
         self._in_epsilons = optimizer is None
         if optimizer is None:
             optimizer = keras.optimizers.Adam(0.25, epsilon=1e-20)
-        self._update = StatelessUpdate(keras.optimizers.get(optimizer))
+        optimizer = keras.optimizers.get(optimizer)
+        for name in ("use_ema", "gradient_accumulation_steps"):
+            if getattr(optimizer, name):
+                rest = type(optimizer).from_config({**optimizer.get_config(), name: None})
+                raise arguments.Unused(name, "noise takes only plain updates", optimizer=rest)
+        self._update = StatelessUpdate(optimizer)
 
     def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
         center = problem.region.center

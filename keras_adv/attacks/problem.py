@@ -1,5 +1,6 @@
 """One batch under attack, and the record of the worst point that has been tried on it."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,10 +8,9 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_adv import backend, internals, losses, rows
+from keras_adv import backend, internals, losses, padding, rows
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Scores, Victim, class_targets, classes_last, predicted_labels
-from keras_adv.shortcuts import memory
 from keras_adv.threat import Point, Region
 
 # An attack's progress. Every tensor has a row for each example, so that rows can be regrouped.
@@ -42,15 +42,30 @@ class Problem:
     ) -> None:
         # In a verdict each input needs a gradient; a model in training may ignore some.
         self.strict = strict
-        memory.keep_scratch_memory()
-        self.victim = victim.for_loop(attack.precision)
-        self.region, self.keep_worst = region, keep_worst
+        self.victim = victim.for_gradients(attack.precision)
+        self._exact = victim if attack.precision else None
+        self.region, self.keep_worst = padding.excluded(victim, region), keep_worst
         self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
         self.targeted, self.outputs = attack.targeted, attack.outputs
-        self.y = predicted_labels(self.scores(region.center)) if y is None else y
+        clean = region.inputs(region.center)
+        self.y = predicted_labels(victim.scores(clean, self.outputs)) if y is None else y
         self.loss = attack.loss_on(victim)
         layers = internals.layers_of(victim.model)
         self._in_float16 = any(layer.compute_dtype == "float16" for layer in layers)
+
+    def take(self, indices: Tensor) -> "Problem":
+        """A problem that scores points of these rows. Its balls are not for moving them."""
+        other = copy.copy(self)
+        other.y, other.region = rows.take(self.y, indices), copy.copy(self.region)
+        other.region.x = rows.take(self.region.x, indices)
+        return other
+
+    def confirm(self, state: State, key: Tensor) -> State:
+        """A break that only the reduced precision shows is none, and its row goes on."""
+        if self._exact is None or not self.keep_worst:
+            return state
+        scores = self._exact.scores(self.region.inputs(state["worst"]), self.outputs, key)
+        return state | {"fooled": state["fooled"] & self._judge(scores, None)[1]}
 
     def scores(self, point: Point, key: Tensor | None = None) -> Scores:
         return self.victim.scores(self.region.inputs(point), self.outputs, key)
@@ -100,7 +115,7 @@ class Problem:
         return (-value if self.targeted else value), fooled
 
     def begin(self, point: Point, **others: Tree) -> State:
-        zeros = ops.zeros((rows.count(point),))
+        zeros = rows.zeros(point)
         state = {"point": point, "had_gradient": zeros > 0, **others}
         if self.keep_worst:
             state |= {"worst": self.region.center, "loss": zeros - losses.FAR, "fooled": zeros > 0}
@@ -140,12 +155,14 @@ class Problem:
         balls = self.region.balls
         has = [rows.any_of((each != 0) & (ball.mask > 0)) for each, ball in zip(gradient, balls)]
         if self.strict:  # an input with no budget needs none
-            has = [each | ops.all(ball.mask * ball.epsilon == 0) for each, ball in zip(has, balls)]
+            has = [each | ~rows.any_of(ball.high > ball.low) for each, ball in zip(has, balls)]
         return (ops.all if self.strict else ops.any)(ops.stack(has), axis=0)
 
-    def fused(self, work: Callable[[], Tree]) -> Tree:
-        """`work()`, compiled apart where inputs are of one shape, and large enough to repay it."""
-        return backend.fused(work)() if is_large(self.region.center) else work()
+    def for_moves(self) -> "Problem":
+        """A copy with no model and no tensor, to be given a region and settings."""
+        other = Problem.__new__(Problem)
+        other.strict, other.keep_worst = self.strict, self.keep_worst
+        return other
 
 
 def is_large(point: Point) -> bool:

@@ -1,13 +1,12 @@
 """Runs an iterative attack on NumPy data, in compiled pieces and batches of one shape."""
 
-import functools
 import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
-from keras_adv import backend, batches
+from keras_adv import backend, batches, internals, traces, xla
 from keras_adv.attacks.problem import Problem, State
 from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim
@@ -42,7 +41,7 @@ class Pieces:
     """An attack's compiled functions, which serve any epsilon, seed and number of steps."""
 
     def __init__(self, attack: Any, model: Any, draws: int) -> None:
-        victim = Victim(model, draws=draws)
+        victim = Victim(model, draws=draws, keep_worst=True)
 
         def problem(batch: Tree, numbers: Tree) -> Problem:
             (x, y), (limits, settings) = batch, numbers
@@ -54,26 +53,19 @@ class Pieces:
 
         def advance(batch: Tree, numbers: Tree, state: State, span: Tensor) -> State:
             count = 1 if self.single_steps else span[1]
-
-            def run() -> State:
-                return attack.advance(problem(batch, numbers), state, span[0], count, span[2])
-
-            return attack.fused(victim, batch[0], run, in_pieces=True)
+            return attack.advance(problem(batch, numbers), state, span[0], count, span[2])
 
         def finish(batch: Tree, numbers: Tree, state: State, key: Tensor) -> State:
             state = attack.finish(problem(batch, numbers), state, backend.fold(key, -2))
             return {name: state[name] for name in _KEPT}
 
         def whole(batch: Tree, numbers: Tree, rank: Tensor, span: Tensor) -> State:
-            def run() -> State:
-                state = advance(batch, numbers, start(batch, numbers, rank, span[2]), span)
-                return finish(batch, numbers, state, span[2])
+            state = advance(batch, numbers, start(batch, numbers, rank, span[2]), span)
+            return finish(batch, numbers, state, span[2])
 
-            return attack.fused(victim, batch[0], run)
-
-        self.single_steps = victim.is_slow_in_loop
+        self.single_steps = xla.is_slow_in_loop(model)
         self.start, self.advance, self.finish, self.whole = (
-            batches.compiled_for(model, each) for each in (start, advance, finish, whole)
+            traces.compiled(model, each) for each in (start, advance, finish, whole)
         )
 
 
@@ -89,14 +81,19 @@ class Search:
         draws: int = 1,
         random: np.random.Generator | None = None,
     ) -> None:
-        self.attack, self.model, self.batch_size = attack, model, batch_size
+        self.attack, self.model = attack, model
+        self.batch_size = max(batch_size // attack.rows_in_a_pass, 1)
         self.stop_early = stop_early
         self.random = random or batches.random_stream(attack.seed)
         options = ("norm", "targeted", "loss", "outputs", "precision", *attack.traced_options)
         signature = (type(attack), draws, *(getattr(attack, name) for name in options))
-        if not type(attack).__module__.startswith("keras_adv."):
-            signature += (attack,)  # a user's subclass may trace attributes unknown here
-        self.pieces = batches.cached(model, signature, lambda m: Pieces(attack, m, draws))
+        self.pieces = traces.cached(
+            model,
+            signature,
+            lambda: Pieces(attack, model, draws),
+            # A user's own code may read what is unknown here.
+            reads=[each for each in (attack, attack.loss) if not internals.is_stock(each)],
+        )
 
     def run(self, x: Tree, y: Tree, bar: Any = None) -> Outcome:
         """All of the attack's restarts and targets, each on the examples not yet fooled."""
@@ -112,10 +109,10 @@ class Search:
         runs, total = ranks * attack.restarts, batches.length(x)
         best = self.once(x, y, np.zeros(total, "int32"), bar, 1 / runs)
         # Rows that would leave a batch part empty wait for the next run, and share its batches.
-        width = self.batch_size * batches.lanes()
+        width = self.batch_size
         rows, rank = np.zeros((2, 0), "int32")
         for number in range(1, runs):
-            left = np.flatnonzero(~best.fooled)
+            left = np.flatnonzero(~best.fooled | (attack.seeks_nearest and not self.stop_early))
             batches.advance(bar, (total - len(left)) / runs)
             rows = np.concatenate([rows, left])
             rank = np.concatenate([rank, np.full(len(left), number % ranks, "int32")])
@@ -149,10 +146,7 @@ class Search:
             count = min(
                 attack.steps - done, max(5, done // 2) if self.stop_early else STEPS_IN_A_CALL, 250
             )
-            advance = functools.partial(self._advance, numbers, done, count)
-            states = batches.side_by_side(
-                advance, data, states, self.random.integers(2**31, size=len(data))
-            )
+            states = [self._advance(numbers, done, count, *each) for each in zip(data, states)]
             done += count
             batches.advance(bar, worth * len(alive) * count / attack.steps)
             if not self.stop_early or done == attack.steps:
@@ -185,18 +179,17 @@ class Search:
     def _at_one_go(
         self, data: list[Tree], numbers: Tree, rank: np.ndarray, bar: Any, worth: float
     ) -> Outcome:
-        def run(batch: Tree, ranks: Tensor, key: int) -> State:
+        def run(batch: Tree, ranks: Tensor) -> State:
+            key = self.random.integers(2**31)
             span = ops.convert_to_tensor(np.array([0, self.attack.steps, key], "int32"))
             return self.pieces.whole(batch, numbers, ranks, span)
 
-        keys = self.random.integers(2**31, size=len(data))
-        kept = batches.side_by_side(run, data, batches.split(rank, self.batch_size), keys)
+        kept = list(map(run, data, batches.split(rank, self.batch_size)))
         batches.advance(bar, worth * len(rank))
         return Outcome(*map(batches.merge(kept, len(rank)).get, _KEPT))
 
-    def _advance(
-        self, numbers: Tree, first: int, count: int, batch: Tree, state: State, key: int
-    ) -> State:
+    def _advance(self, numbers: Tree, first: int, count: int, batch: Tree, state: State) -> State:
+        key = self.random.integers(2**31)
         for index in range(first, first + count) if self.pieces.single_steps else [first]:
             span = np.array([index, count, key], "int32")
             state = self.pieces.advance(batch, numbers, state, ops.convert_to_tensor(span))

@@ -1,11 +1,14 @@
 """The commands: arguments in, tables out."""
 
 import argparse
+import contextlib
 import itertools
 import re
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+
+import keras
 
 from keras_adv import __version__
 from keras_adv.cli import attack, evaluate, memory, streams, train
@@ -15,7 +18,7 @@ COMMANDS = {"train": train, "evaluate": evaluate, "attack": attack}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with streams.forgiving(), warnings.catch_warnings():
+    with streams.forgiving(), warnings.catch_warnings(), _channels_last():
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:
             args = _parse(sys.argv[1:] if argv is None else argv)
@@ -27,6 +30,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         except KeyboardInterrupt as interrupt:
             _complain("interrupted", str(interrupt) or "stopped by Ctrl-C.")
             return 130
+
+
+@contextlib.contextmanager
+def _channels_last() -> Iterator[None]:
+    """The readers give images so, whatever `keras.json` says. Stored layers keep their own."""
+    usual = keras.config.image_data_format()
+    keras.config.set_image_data_format("channels_last")
+    try:
+        yield
+    finally:
+        keras.config.set_image_data_format(usual)
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:

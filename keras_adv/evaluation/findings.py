@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 import keras
 import numpy as np
 
-from keras_adv import batches
+from keras_adv import batches, gradient_test
 from keras_adv.attacks.apgd import APGD
 from keras_adv.attacks.contest import DRAWS, REPEATS, Contest, Judge
 from keras_adv.attacks.ensembles import TARGETS
@@ -47,6 +47,13 @@ def of_stages(judge: Judge) -> Iterator[Finding]:
             "non_finite_gradients",
             "The gradient held NaN, which hides the way to an attack.",
             f"Look for a root, logarithm or division at zero in the model. {USE_CASCADE}",
+        )
+    if judge.misled > gradient_test.MOST_FAILING * judge.tested and not blind:
+        yield Finding(
+            "false_gradients",
+            f"On {judge.misled} of {judge.tested} examples that were tested, {gradient_test.CAUSE}",
+            "Trust the figure only from `Cascade`, which then uses finite differences, and as an "
+            "upper bound.",
         )
     for code, kind, name in (
         ("black_box_beats_gradients", "black box", "An attack with no gradients"),
@@ -110,11 +117,23 @@ def of_budget(threat: Threat, x: Tree) -> Iterator[Finding]:
     shares = []
     for data, limits in zip(attacked(x), threat.limits(x)):
         features = math.prod(data.shape[1:]) ** (1 / float(threat.norm))
-        width = np.where(
-            np.isfinite(limits.high - limits.low), limits.high - limits.low, np.ptp(data)
-        )
-        shares.append(np.max(limits.epsilon * limits.mask / features / np.maximum(width, 1e-30)))
-    if 0 < max(shares) < NEGLIGIBLE_BUDGET:
+        # With no bounds, each column or channel has the range that the data gives it.
+        seen = np.ptp(data.reshape(-1, data.shape[-1] if data.ndim > 1 else 1), axis=0)
+        width = np.where(np.isfinite(limits.high - limits.low), limits.high - limits.low, seen)
+        budget, width = np.broadcast_arrays(limits.epsilon * limits.mask / features, width)
+        if np.any(counts := (budget > 0) & (width > 0)):
+            # The corners of a flattened image barely vary, and should not decide.
+            shares.append(np.quantile(budget[counts] / width[counts], 0.98, method="higher"))
+        spacing = np.spacing(np.abs(data).astype("float32"))
+        whole = limits.epsilon * limits.mask
+        if data.dtype == "float64" and np.any((whole > 0) & (whole < spacing / 2)):
+            yield Finding(
+                "budget_below_float32",
+                "Some values are so large that float32, in which attacks work, cannot change them "
+                "by as little as their budget.",
+                "Centre those features, and add the offset back in the model.",
+            )
+    if 0 < max(shares, default=0) < NEGLIGIBLE_BUDGET:
         yield Finding(
             "negligible_budget",
             f"The budget is a negligible share of the input's range ({max(shares):.1g}).",

@@ -12,7 +12,8 @@ import numpy as np
 from keras_adv import data as datasets
 from keras_adv import files
 from keras_adv.attacks.apgd import APGD
-from keras_adv.attacks.ensembles import AutoAttack, Cascade
+from keras_adv.attacks.cascade import Cascade
+from keras_adv.attacks.ensembles import AutoAttack
 from keras_adv.attacks.fab import FAB
 from keras_adv.attacks.gradient import FGSM, PGD
 from keras_adv.attacks.square import Square

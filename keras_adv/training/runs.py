@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adv import files
+from keras_adv import files, prediction
 from keras_adv.model import AdversarialModel
 from keras_adv.training import model_files
 
@@ -95,16 +95,37 @@ def open_model(
             raise FileNotFoundError(f"{folder} has no model yet. Finish it with --resume {folder}.")
     model = model_files.load(path)
     model = model.plain() if isinstance(model, AdversarialModel) else model
-    if input_range is None or tuple(input_range) == (0, 1):
-        return model, run
-    low, high = input_range
-    if run is not None or not -math.inf < low < high < math.inf:
+    low, high = input_range or (0, 1)
+    if (low, high) != (0, 1) and (run is not None or not -math.inf < low < high < math.inf):
         raise ValueError(
             "--input-range needs LOW below HIGH, and a model that is not a run's: those take "
             f"pixels in [0, 1]. Received: {low:g} {high:g} for {path}"
         )
-    inputs = [] if (shape := input_shape(model)) is None else [keras.Input(shape)]
-    return keras.Sequential([*inputs, keras.layers.Rescaling(high - low, low), model]), None
+    return _taking_our_images(model, low, high), run
+
+
+def _taking_our_images(model: keras.Model, low: float, high: float) -> keras.Model:
+    """The commands hold images in [0, 1], with their channels last."""
+    shape = input_shape(model)
+    first = [] if (low, high) == (0, 1) else [keras.layers.Rescaling(high - low, low)]
+    if shape and len(shape) == 3 and shape[0] in (1, 3, 4) and shape[2] not in (1, 2, 3, 4):
+        shape = (*shape[1:], shape[0])
+        first.append(keras.layers.Permute((3, 1, 2)))
+    if not first:
+        return model
+    if prediction.preprocesses(model) and model.preprocessor is not None:
+        # As a layer of another model, a KerasHub task would not preprocess.
+        converter = getattr(model.preprocessor, "image_converter", None)
+        if converter is None or isinstance(first[-1], keras.layers.Permute):
+            raise ValueError(
+                "Expected a KerasHub task with an image converter and its channels last. Score "
+                "this one in Python, with `keras_adv.evaluate`."
+            )
+        scale = np.array(1.0 if converter.scale is None else converter.scale)
+        converter.offset = (np.array(converter.offset or 0.0) + low * scale).tolist()
+        converter.scale = ((high - low) * scale).tolist()
+        return model
+    return keras.Sequential([*([] if shape is None else [keras.Input(shape)]), *first, model])
 
 
 def reads_like_keras(run: dict[str, Any] | None) -> bool:
@@ -117,6 +138,8 @@ def input_shape(model: keras.Model) -> tuple[Any, ...] | None:
     inputs = getattr(model, "inputs", None)
     if inputs and len(inputs) > 1:
         raise ValueError(f"Expected a model with one input, the image. Received: {len(inputs)}")
+    if inputs and getattr(getattr(model, "preprocessor", None), "image_size", None):
+        return None, None, inputs[0].shape[-1]  # a KerasHub task that does its own resizing
     if inputs:
         return tuple(inputs[0].shape[1:])
     # A subclassed model has no inputs, but remembers the shape that it was built for.

@@ -1,0 +1,110 @@
+"""Tests a gradient: what it predicts for a small step, against what the model then does."""
+
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from keras_adv import backend, batches, padding, rows, traces
+from keras_adv.backend import Tensor, Tree
+from keras_adv.norms import TINY
+from keras_adv.scores import Victim
+from keras_adv.threat import Limits, Point, Region, Threat
+
+# A step is as short as rounding allows, since a longer one crosses the kinks of a sound network.
+ROUNDING = 1e-6  # how far float32 may move a margin, as a share of the logits' size
+CLEARANCE = 100  # the change that a step aims for, in those roundings
+STEPS = (0.001, 0.02)  # its least and greatest length, in epsilons
+MOST_BEND = 0.15  # the relative error that kinks may explain
+MOST_ERROR = 0.03
+TRIALS = 7
+MOST_FAILING = 0.05  # the share of examples on which a sound gradient may fail
+CAUSE = (
+    "the gradient did not predict what the model does, so gradient attacks go astray. Look for a "
+    "ReLU, a clip, rounding or `stop_gradient` near the input."
+)
+
+
+def errors(victim: Victim, region: Region, outputs: str | None, key: Tensor) -> Tensor:
+    """For each example, the relative error of one trial: near 0 if sound, near 1 if dead.
+
+    A trial starts at a random point, since a clean input often lies on kinks of a sound network,
+    such as the ties of max-pooling on a flat background.
+    """
+    victim = victim.for_gradients("float32")
+    region = padding.excluded(victim, region)
+    keys = [backend.fold(key, number) for number in range(4)]
+
+    def margin(point: Point) -> tuple[Tensor, Tensor]:
+        scores = victim.scores(region.inputs(point), outputs, keys[0])
+        return scores.blend(keys[1]), scores.size()
+
+    def slopes(point: Point) -> tuple[Tensor, Tensor, Point]:
+        value, size, gradient = backend.gradient(margin, point)
+        return value, size, [ops.where(ops.isfinite(each), each, 0.0) for each in gradient]
+
+    start = region.random(keys[2])
+    before, size, gradient = slopes(start)
+    direction = [
+        ball.noise(backend.fold(keys[3], 2 * number), on_surface=True)
+        for number, ball in enumerate(region.balls)
+    ]
+
+    def end_of(length: Tensor) -> Point:
+        return [
+            ops.clip(x + rows.spread(length, x) * each, ball.floor, ball.ceiling)
+            for ball, x, each in zip(region.balls, start, direction)
+        ]
+
+    def error(end: Point, after: Tensor, bend: Point | None = None) -> Tensor:
+        move = [b - a for a, b in zip(start, end)]
+        predicted = sum(rows.total(slope * each) for slope, each in zip(gradient, move))
+        scale = ops.maximum(ops.maximum(_usual(gradient, move), ops.abs(after - before)), TINY)
+        excused = 0.0 if bend is None else ops.minimum(_usual(bend, move) / scale, MOST_BEND)
+        return ops.relu((ops.abs(after - before - predicted) - ROUNDING * size) / scale - excused)
+
+    step = CLEARANCE * ROUNDING * size / ops.maximum(_usual(gradient, direction), TINY)
+    near, far = (end_of(factor * ops.clip(step, *STEPS)) for factor in (1, 10))
+    after, _, later = slopes(near)
+    # A deep network has kinks within any step, and they show as a change of its gradient. One that
+    # is dead right on a bound has no such excuse: that is where attacks stay.
+    bend = [
+        ops.where(((x > ball.floor) & (x < ball.ceiling)) | (a != 0), b - a, 0.0)
+        for ball, x, a, b in zip(region.balls, start, gradient, later)
+    ]
+    # The longer step is for a model whose rounding is coarser than its outputs let on.
+    return ops.minimum(error(near, after, bend), error(far, margin(far)[0]))
+
+
+def _usual(gradient: Point, move: Point) -> Tensor:
+    """The size of a prediction over random signs: a single one may be near zero by chance."""
+    return ops.sqrt(sum(rows.total((slope * each) ** 2) for slope, each in zip(gradient, move)))
+
+
+def errors_on_arrays(
+    model: Any, x: Tree, threat: Threat, outputs: str | None, size: int, random: np.random.Generator
+) -> np.ndarray:
+    def trial(x: Tree, keys: Tensor, limits: list[Limits]) -> Tensor:
+        return errors(
+            Victim(model, keep_worst=True), Region(x, threat.norm, limits), outputs, keys[0]
+        )
+
+    signature = ("gradient test", threat.norm, outputs)
+    run = traces.cached(model, signature, lambda: traces.compiled(model, trial))
+    limits = batches.as_tensors(threat.limits(x))
+    keys = random.integers(2**31, size=batches.length(x))
+    return batches.map_batches(lambda *batch: run(*batch, limits), (x, keys), size)
+
+
+def failures(
+    model: Any, x: Tree, threat: Threat, outputs: str | None, size: int, random: np.random.Generator
+) -> np.ndarray:
+    """Whether each example fails most of its trials. One that passes the first gets no more."""
+    if not batches.length(x):
+        return np.zeros(0, bool)
+    failed = errors_on_arrays(model, x, threat, outputs, size, random) > MOST_ERROR
+    if failed.any():
+        again = batches.take(x, np.repeat(np.flatnonzero(failed), TRIALS))
+        found = errors_on_arrays(model, again, threat, outputs, size, random).reshape(-1, TRIALS)
+        failed[failed] = np.median(found, axis=1) > MOST_ERROR
+    return failed

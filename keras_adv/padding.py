@@ -1,0 +1,100 @@
+"""The steps of a sequence that a model skips. They are no data, so no attack may move them."""
+
+from typing import Any
+
+import keras
+from keras import layers, ops
+
+from keras_adv import backend, internals
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Victim
+from keras_adv.threat import Point, Region, attacked, with_attacked
+
+# Models with none of these, and no layer that makes a mask, are spared a pass.
+_MASK_READERS = (
+    layers.Attention,
+    layers.GlobalAveragePooling1D,
+    layers.GroupQueryAttention,
+    layers.Masking,
+    layers.MultiHeadAttention,
+    layers.RNN,
+)
+
+
+def values(model: Any) -> list[float]:
+    """The numbers that mark padding, which need not lie within an attack's bounds."""
+    return [e.mask_value for e in internals.layers_of(model) if isinstance(e, layers.Masking)]
+
+
+def is_possible(model: Any) -> bool:
+    return any(
+        isinstance(each, _MASK_READERS)
+        or getattr(each, "mask_zero", False)
+        or not internals.is_stock(type(each).compute_mask)
+        for each in internals.layers_of(model)
+    )
+
+
+def of(victim: Victim, x: Tree) -> list[Tensor | None]:
+    """For each attacked input, where it is padding, shaped to broadcast; `None` with no mask.
+
+    A step is padding if a Keras mask leaves it out and the outputs have no gradient there. The
+    gradient tells which input a mask is for, and whether the model reads the step all the same.
+    """
+    center = [ops.stop_gradient(ops.cast(each, "float32")) for each in attacked(x)]
+    masks = _masks(victim, with_attacked(x, center)) if is_possible(victim.model) else []
+    fitting = [[mask for mask in masks if _fits(mask, each)] for each in center]
+    if not any(fitting):
+        return [None] * len(center)
+
+    def blend(point: Point) -> tuple[Tensor, tuple[()]]:
+        scores = victim.scores(with_attacked(x, point))
+        return scores.blend(ops.zeros((), "int32")), ()
+
+    found: list[Tensor | None] = []
+    for slope, candidates in zip(backend.gradient(blend, center)[2], fitting):
+        skipped = None
+        for mask in candidates:
+            within = tuple(range(len(mask.shape), len(slope.shape)))
+            is_unread = ops.all(slope == 0, within, keepdims=True) if within else slope == 0
+            left_out = ~ops.cast(mask, "bool")[(..., *[None] * len(within))] & is_unread
+            skipped = left_out if skipped is None else skipped | left_out
+        found.append(skipped)
+    return found
+
+
+def excluded(victim: Victim, region: Region) -> Region:
+    return region.without(of(victim, region.x))
+
+
+def restored(victim: Victim, x: Tree, moved: Tree) -> Tree:
+    """`moved` with the padding of `x`, for an attack that knows nothing of it."""
+    parts = zip(of(victim, x), attacked(x), attacked(moved))
+    return with_attacked(
+        x,
+        [
+            new if skipped is None else ops.where(skipped, ops.cast(old, new.dtype), new)
+            for skipped, old, new in parts
+        ],
+    )
+
+
+def _masks(victim: Victim, x: Tree) -> list[Tensor]:
+    """The masks that layers make or are given in a forward pass."""
+    heard: dict[int, Tensor] = {}
+
+    def note(_: keras.Layer, keywords: dict[str, Any], outputs: Tree) -> None:
+        given = [each for name, each in keywords.items() if name.endswith("mask")]
+        made = map(internals.get_keras_mask, filter(ops.is_tensor, keras.tree.flatten(outputs)))
+        for mask in filter(ops.is_tensor, keras.tree.flatten([given, list(made)])):
+            heard[id(mask)] = mask
+
+    with internals.hearing_layers(note):
+        output = keras.tree.flatten(victim.run(x))[0]
+    # Attention takes its mask of steps with an axis for the queries.
+    masks = [each for each in heard.values() if backend.same_graph(each, output)]
+    return masks + [ops.any(each, axis=1) for each in masks if len(each.shape) == 3]
+
+
+def _fits(mask: Tensor, x: Tensor) -> bool:
+    return len(mask.shape) > 1 and tuple(mask.shape)[1:] == tuple(x.shape)[1 : len(mask.shape)]
