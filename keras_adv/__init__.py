@@ -17,7 +17,7 @@ from keras_adv.model import AdversarialModel
 from keras_adv.objectives import MART, TRADES, Additive, Mix, Objective
 from keras_adv.threat import Threat
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "APGD",
