@@ -53,19 +53,19 @@ class Activations:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
-        with _intercepted(self.note), internals.hearing_layers(self._note_layer):
+        with _intercepted(self.note), internals.intercept(keras.Layer, "__call__", self._run_layer):
             yield
 
     def note(self, call: Call) -> Tensor:
         self._calls.append(call)
         return call.result
 
-    def _note_layer(self, layer: keras.Layer, _: dict[str, Any], output: Tensor) -> None:
-        if type(layer) is keras.layers.Dense and layer.activation in (
-            None,
-            keras.activations.linear,
-        ):
+    def _run_layer(self, call: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        output = call(layer, *args, **kwargs)
+        is_dense = type(layer) is keras.layers.Dense
+        if is_dense and layer.activation in (None, keras.activations.linear):
             self._linear.append(output)
+        return output
 
     def kind(self, output: Tensor) -> str | None:
         """The activation that returned `output`, if one did."""

@@ -310,7 +310,7 @@ def refusal(failed: Tensor, *figures: Tensor, message: str) -> Tensor:
 
     TensorFlow's XLA drops assertions; there the result is NaN, which cannot pass for a success.
     """
-    result = ops.where(failed, np.nan, 0.0)
+    result = ops.cast(ops.where(failed, np.nan, 0.0), "float32")
     if NAME == "tensorflow" and not under_xla():
         with tf.control_dependencies([tf.debugging.Assert(~failed, [message, *figures])]):
             return tf.identity(result)

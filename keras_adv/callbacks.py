@@ -104,7 +104,8 @@ class CollapseGuard(keras.callbacks.Callback):
     collapsed model; `val_` figures of such an epoch describe the weights that were thrown away.
 
     Args:
-        data: Held-out `(x, y)`; a few hundred examples will do.
+        data: Held-out `(x, y)`, or a dataset that can be read again. A few hundred examples
+            will do.
         attack: By default PGD-20 in the training attack's threat model.
         tolerance: The fall in accuracy that counts as a collapse. A fall that chance could
             explain on so few examples never does.
@@ -117,7 +118,7 @@ class CollapseGuard(keras.callbacks.Callback):
         super().__init__()
         check_size("tolerance", tolerance)
         self.data, self.attack, self.tolerance = data, attack, tolerance
-        batches.as_arrays(*data[:2])  # bad data is refused before any training
+        self._count = 1  # of examples, known once they have been scored
         self.collapses: list[int] = []
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -137,6 +138,7 @@ class CollapseGuard(keras.callbacks.Callback):
     def _measure(self, model: AdversarialModel) -> float:
         attack = self.attack or PGD(steps=20, **{**model.attack.shared_keywords(), "seed": 0})
         report = _score(model, self.data, attack)
+        self._count = len(report.robust)
         doubts = [each for each in report.findings if each.code == "false_gradients"]
         findings.warn(doubts, "`guard_accuracy`")
         # One answer for everything is as robust as it is useless.
@@ -166,9 +168,7 @@ class CollapseGuard(keras.callbacks.Callback):
         model = _adversarial(self)
         self.on_train_batch_begin(0)
         accuracy = self._measure(model)
-        tolerance = max(
-            self.tolerance, 1 / math.sqrt(batches.length(batches.as_arrays(*self.data[:2])))
-        )
+        tolerance = max(self.tolerance, 1 / math.sqrt(self._count))
         expected = max(self._best, self._seems(model) - tolerance)
         collapsed = expected - accuracy > tolerance
         logs.update(guard_accuracy=accuracy, collapsed=float(collapsed))

@@ -73,7 +73,11 @@ def errors(victim: Victim, region: Region, outputs: str | None, key: Tensor) -> 
         for ball, x, a, b in zip(region.balls, start, gradient, later)
     ]
     # The longer step is for a model whose rounding is coarser than its outputs let on.
-    return ops.minimum(error(near, after, bend), error(far, margin(far)[0]))
+    found = ops.minimum(error(near, after, bend), error(far, margin(far)[0]))
+    # A level stretch, as behind a saturated output, predicts well and leads nowhere.
+    has_slope = sum(rows.total(ops.abs(each * way)) for each, way in zip(gradient, direction)) > 0
+    may_move = sum(rows.total(ops.abs(each)) for each in direction) > 0
+    return ops.where(may_move & ~has_slope, 1.0, found)
 
 
 def _usual(gradient: Point, move: Point) -> Tensor:

@@ -23,7 +23,6 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope, in_sta
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.models.functional import Functional
 from keras.src.trainers.compile_utils import CompileLoss, CompileMetrics
-from keras.src.trainers.data_adapters import get_data_adapter
 from keras.src.trainers.trainer import model_supports_jit
 from keras.src.utils.python_utils import pythonify_logs
 
@@ -31,7 +30,6 @@ __all__ = [
     "CompileLoss",
     "CompileMetrics",
     "KerasTensor",
-    "get_data_adapter",
     "get_keras_mask",
     "get_stateless_scope",
     "in_stateless_scope",
@@ -202,16 +200,3 @@ def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[No
             _patch_counts[name] -= 1
             if not _patch_counts[name]:
                 setattr(owner, name, _originals[name])
-
-
-def hearing_layers(
-    listener: Callable[[keras.Layer, dict[str, Any], Any], None],
-) -> contextlib.AbstractContextManager[None]:
-    """Calls `listener(layer, keywords, outputs)` after each layer that this thread runs."""
-
-    def overheard(call: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Any:
-        outputs = call(layer, *args, **kwargs)
-        listener(layer, kwargs, outputs)
-        return outputs
-
-    return intercept(keras.Layer, "__call__", overheard)

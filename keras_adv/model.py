@@ -35,7 +35,6 @@ from keras_adv.metrics import TwinMetricsModel
 from keras_adv.monitor import Monitor, MonitoredModel, step_variable
 from keras_adv.objectives import Mix, Objective, Pass
 from keras_adv.scores import Loss, Scores, Victim
-from keras_adv.threat import attacked, with_attacked
 from keras_adv.verdicts import check_compiled_task
 from keras_adv.weight_perturbation import loss_at_worst_weights
 
@@ -67,6 +66,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
     """
 
     _own: SimpleNamespace
+    jit_compile: bool
 
     def __init__(
         self,
@@ -256,8 +256,9 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         if self._own.validation_attack is not None and attack.seed is not None:
             victim.key = backend.next_key(attack.seed_generator)
         if attack.trusts_gradient:
-            region = attack.threat.around(rows.each(lambda each: each[:TESTED_ROWS], x))
             key = backend.fold(victim.key, -3)
+            tested = ops.argsort(backend.uniform(key, (rows.count(x),)))[:TESTED_ROWS]
+            region = attack.threat.around(rows.take(x, tested))
             self.monitor.note_errors(gradient_test.errors(victim, region, attack.outputs, key))
         return self._attack_with(attack, victim, x, y)
 
@@ -385,27 +386,15 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         is_new = self.train_function is None and self.test_function is None
         if backend.NAME == "tensorflow" and self.jit_compile and is_new:
             batch = data_batch if iterator is None else internals.batch_specs(iterator)
-            self._leave_xla_unless_it_compiles(keras.utils.unpack_x_y_sample_weight(batch)[0])
-
-    def _leave_xla_unless_it_compiles(self, x: Tree) -> None:
-        """Plain training needs no gradient ahead of the first weights, so Keras does not know."""
-
-        def input_gradient(x: Tree) -> list[Tensor]:
-            def total(point: list[Tensor]) -> tuple[Tensor, tuple[()]]:
-                outputs = Victim(self.plain(), training=False).run(with_attacked(x, point))
-                return ops.sum(ops.cast(keras.tree.flatten(outputs)[0], "float32")), ()
-
-            return backend.gradient(total, [ops.cast(each, "float32") for each in attacked(x)])[2]
-
-        if not self.plain().built:
-            self.plain()(rows.each(lambda e: keras.KerasTensor((None, *e.shape[1:]), e.dtype), x))
-        if backend.xla_lacks_an_operation(input_gradient, x):
-            self.jit_compile = False
-            warnings.warn(
-                "XLA cannot compile this model's gradient with respect to its input, as with some "
-                "kinds of resizing. Proceeding with `jit_compile=False`.",
-                stacklevel=2,
-            )
+            if xla.lacks_input_gradient(
+                self.plain(), keras.utils.unpack_x_y_sample_weight(batch)[0]
+            ):
+                self.jit_compile = False
+                warnings.warn(
+                    "XLA cannot compile this model's gradient with respect to its input, as with "
+                    "some kinds of resizing. Proceeding with `jit_compile=False`.",
+                    stacklevel=2,
+                )
 
     # Losses
 

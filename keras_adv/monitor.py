@@ -190,9 +190,7 @@ class MonitoredModel(keras.Model):
         else:
             call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
         self._take_frames(call.arguments)
-        # Keras would go on with a trace of the model as it was.
-        if vars(self._own).pop("snapshot", None) not in (None, traces.Snapshot(self.plain())):
-            self._trace_again()
+        self._drop_stale_steps()
         self.monitor.begin(self)
         try:
             return method(*call.args, **call.kwargs)
@@ -203,12 +201,18 @@ class MonitoredModel(keras.Model):
                 if variable._value is None:
                     variable._value = value
 
+    def _drop_stale_steps(self) -> None:
+        """Keras would go on with a trace of the model as it was."""
+        if vars(self._own).pop("snapshot", None) not in (None, traces.Snapshot(self.plain())):
+            self._trace_again()
+
     def _take_frames(self, given: dict[str, Any]) -> None:
         """Matches settings to a frame's columns, and refuses at once what cannot be attacked."""
+        if isinstance(validation := given.get("validation_data"), list | tuple):
+            self._match_columns(validation[0])
+            given["validation_data"] = (columns.without_frames(validation[0]), *validation[1:])
         self._match_columns(given.get("x"))
         given["x"] = columns.without_frames(given.get("x"))
-        if isinstance(validation := given.get("validation_data"), list | tuple):
-            given["validation_data"] = (columns.without_frames(validation[0]), *validation[1:])
         if prediction.preprocesses(self.base) and columns.is_text(given["x"]):
             attacked(np.asarray(""))
 
@@ -233,6 +237,8 @@ class MonitoredModel(keras.Model):
 
     def test_on_batch(self, *args: Any, **kwargs: Any) -> Any:
         self.monitor.begin(self)
+        self._drop_stale_steps()
         result = self._on_batch(super().test_on_batch, args, kwargs)
+        self._own.snapshot = traces.Snapshot(self.plain())
         self.monitor.check(self)
         return result

@@ -10,12 +10,11 @@ from keras_adv.backend import Tensor, Tree
 from keras_adv.scores import Victim
 from keras_adv.threat import Point, Region, attacked, with_attacked
 
-# Models with none of these, and no layer that makes a mask, are spared a pass.
+# The stock layers that skip what a mask leaves out.
 _MASK_READERS = (
     layers.Attention,
     layers.GlobalAveragePooling1D,
     layers.GroupQueryAttention,
-    layers.Masking,
     layers.MultiHeadAttention,
     layers.RNN,
 )
@@ -28,7 +27,7 @@ def values(model: Any) -> list[float]:
 
 def is_possible(model: Any) -> bool:
     return any(
-        isinstance(each, _MASK_READERS)
+        isinstance(each, (*_MASK_READERS, layers.Masking))
         or getattr(each, "mask_zero", False)
         or not internals.is_stock(type(each).compute_mask)
         for each in internals.layers_of(model)
@@ -38,8 +37,8 @@ def is_possible(model: Any) -> bool:
 def of(victim: Victim, x: Tree) -> list[Tensor | None]:
     """For each attacked input, where it is padding, shaped to broadcast; `None` with no mask.
 
-    A step is padding if a Keras mask leaves it out and the outputs have no gradient there. The
-    gradient tells which input a mask is for, and whether the model reads the step all the same.
+    A step is padding if a mask that is put to use leaves it out, and the outputs have no gradient
+    there. The gradient tells which input a mask is for, and whether the step is read all the same.
     """
     center = [ops.stop_gradient(ops.cast(each, "float32")) for each in attacked(x)]
     masks = _masks(victim, with_attacked(x, center)) if is_possible(victim.model) else []
@@ -80,17 +79,22 @@ def restored(victim: Victim, x: Tree, moved: Tree) -> Tree:
 
 
 def _masks(victim: Victim, x: Tree) -> list[Tensor]:
-    """The masks that layers make or are given in a forward pass."""
+    """The masks that reach a layer which heeds them, or the outputs, in a forward pass."""
     heard: dict[int, Tensor] = {}
 
-    def note(_: keras.Layer, keywords: dict[str, Any], outputs: Tree) -> None:
-        given = [each for name, each in keywords.items() if name.endswith("mask")]
-        made = map(internals.get_keras_mask, filter(ops.is_tensor, keras.tree.flatten(outputs)))
-        for mask in filter(ops.is_tensor, keras.tree.flatten([given, list(made)])):
+    def note(tensors: Tree, given: Tree = None) -> None:
+        carried = map(internals.get_keras_mask, filter(ops.is_tensor, keras.tree.flatten(tensors)))
+        for mask in filter(ops.is_tensor, keras.tree.flatten([given, list(carried)])):
             heard[id(mask)] = mask
 
-    with internals.hearing_layers(note):
-        output = keras.tree.flatten(victim.run(x))[0]
+    def overhear(call: Any, layer: keras.Layer, /, *args: Any, **kwargs: Any) -> Tree:
+        if isinstance(layer, _MASK_READERS) or not internals.is_stock(layer):
+            note([args, kwargs], [each for name, each in kwargs.items() if name.endswith("mask")])
+        return call(layer, *args, **kwargs)
+
+    with internals.intercept(keras.Layer, "__call__", overhear):
+        note(outputs := victim.run(x))
+    output = keras.tree.flatten(outputs)[0]
     # Attention takes its mask of steps with an axis for the queries.
     masks = [each for each in heard.values() if backend.same_graph(each, output)]
     return masks + [ops.any(each, axis=1) for each in masks if len(each.shape) == 3]

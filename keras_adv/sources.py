@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import arguments, batches, columns, internals, rows
+from keras_adv import arguments, batches, columns, rows
 from keras_adv.backend import Tree
 
 KERAS_BATCH_SIZE = 32  # what `steps` counts in arrays, by default
@@ -115,7 +115,7 @@ def _batches_of(dataset: Any, steps: int | None) -> Iterable[Tree]:
     count: int | None = None
     if isinstance(dataset, keras.utils.PyDataset):
         endless, count = dataset.num_batches is None, dataset.num_batches
-        dataset = internals.get_data_adapter(dataset).get_numpy_iterator()
+        dataset = map(dataset.__getitem__, itertools.count())
     elif hasattr(dataset, "cardinality"):
         endless = int(dataset.cardinality()) == -1
     elif isinstance(dataset, Iterable):

@@ -63,21 +63,39 @@ def drop_stale_traces(model: Any, x: Tree, outputs: str | None, batch_size: int)
 def check_predict(model: Any, x: Tree, outputs: str | None, batch_size: int) -> None:
     """Raises if the model's own `predict` gives other scores than those that are attacked."""
     predict = getattr(getattr(model, "predict", None), "__func__", keras.Model.predict)
-    if not isinstance(model, keras.Model) or internals.is_stock(predict):
+    is_plain = internals.is_stock(predict) and not prediction.is_more_than_call(model)
+    if not isinstance(model, keras.Model) or is_plain:
         return
     x = batches.take(x, slice(batch_size))
-    ours = read(model, x, outputs, batch_size).outputs
+    reading = read(model, x, outputs, batch_size)
     takes_verbose = {"verbose", "kwargs"} & set(inspect.signature(predict).parameters)
-    theirs = np.asarray(model.predict(x, **({"verbose": 0} if takes_verbose else {})))
-    if theirs.shape == np.shape(ours) and theirs.ndim == 2 and theirs.shape[1] > 1:
-        # A softmax after logits changes no answer, and nor does rounding, but for a near tie.
-        best, rival = np.take_along_axis(ours, np.c_[ours.argmax(1), theirs.argmax(1)], 1).T
-        if np.any(best - rival > 0.02 * np.abs(ours).max(1)):
-            raise ValueError(
-                f"`predict` of {type(model).__name__} answers otherwise than a call of the model, "
-                "so the figures would be about another model than the one in use. Move what it "
-                "adds into `call` or `predict_step`."
-            )
+    theirs = keras.tree.flatten(model.predict(x, **({"verbose": 0} if takes_verbose else {})))
+    ours, logits = (
+        keras.tree.flatten(each)[0].reshape(batches.length(x), -1) for each in reading[:2]
+    )
+    given = np.asarray(theirs if np.isscalar(theirs[0]) else theirs[0]).reshape(len(ours), -1)
+    if given.dtype.kind in "biu" and given.shape[1] == 1:
+        answers = given[:, 0].astype(int)
+    elif given.dtype.kind != "f" or given.shape != ours.shape:
+        return
+    elif given.shape[1] > 1:  # a softmax after logits changes no answer
+        answers = given.argmax(1)
+    else:
+        is_probability = (
+            given.min() >= 0 and given.max() <= 1 and not np.allclose(given, logits, atol=1e-3)
+        )
+        answers = (given[:, 0] > 0.5 * is_probability).astype(int)
+    logits = np.c_[0 * logits, logits] if logits.shape[1] == 1 else logits
+    if answers.min() < 0 or answers.max() >= logits.shape[1]:
+        return  # its classes have numbers of their own
+    # Rounding changes no answer but for a near tie.
+    behind = logits.max(1) - logits[np.arange(len(logits)), answers]
+    if np.any(behind > 0.02 * np.ptp(logits, axis=1).max()):
+        raise ValueError(
+            f"`predict` of {type(model).__name__} answers otherwise than a call of the model, so "
+            "the figures would be about another model than the one in use. Move what it adds into "
+            "`call`, or into a `predict_step` that returns scores."
+        )
 
 
 def _agree(first: Tree, second: Tree, tolerance: float) -> bool:

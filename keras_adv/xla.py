@@ -6,8 +6,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import keras
+from keras import ops
 
-from keras_adv import backend, internals
+from keras_adv import backend, internals, rows
+from keras_adv.backend import Tensor, Tree
+from keras_adv.scores import Victim
+from keras_adv.threat import attacked, with_attacked
 
 # Layers and operations of Keras, by name, that hold no convolution and always compile.
 _LIGHT = {
@@ -44,6 +48,21 @@ def despite_augmentation(model: keras.Model) -> Iterator[None]:
             if backend.NAME == "jax" and internals.is_augmentation(layer):
                 stack.enter_context(internals.lent(layer, supports_jit=True))
         yield
+
+
+def lacks_input_gradient(model: keras.Model, specs: Tree) -> bool:
+    """For TensorFlow. Plain training takes no such gradient, so Keras does not know."""
+
+    def input_gradient(x: Tree) -> list[Tensor]:
+        def total(point: list[Tensor]) -> tuple[Tensor, tuple[()]]:
+            outputs = Victim(model, training=False).run(with_attacked(x, point))
+            return ops.sum(ops.cast(keras.tree.flatten(outputs)[0], "float32")), ()
+
+        return backend.gradient(total, [ops.cast(each, "float32") for each in attacked(x)])[2]
+
+    if not model.built:
+        model(rows.each(lambda each: keras.KerasTensor((None, *each.shape[1:]), each.dtype), specs))
+    return backend.xla_lacks_an_operation(input_gradient, specs)
 
 
 def is_slow_in_loop(model: Any) -> bool:

@@ -118,6 +118,15 @@ def test_every_other_way_to_a_figure_warns(fashion):
     assert subjects == {"adv_", "guard_accuracy", "robust_accuracy"}
 
 
+def test_validation_warns_of_rows_with_no_gradient():
+    model, x, y, _ = linear_case(2)
+    level = keras.Sequential(
+        [keras.Input((6,)), model, layers.Lambda(lambda z: ops.clip(z, -0.1, 0.1))]
+    )
+    with pytest.warns(UserWarning, match="too high"):
+        wrap(level, ka.FGSM(0.01, loss="margin")).evaluate(x, y, verbose=0)
+
+
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_a_sound_network_with_many_kinks_passes(fashion, policy):
     keras.config.set_dtype_policy(policy)

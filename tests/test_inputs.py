@@ -37,7 +37,8 @@ def test_series_are_matched_by_name_and_saved(tmp_path):
     attack = ka.FGSM(pd.Series(sizes, NAMES)[::-1], bounds=(backward.min(), backward.max()))
     expected = ka.FGSM(sizes, bounds=(x.min(0), x.max(0))).generate(base, x, y)
     np.testing.assert_allclose(attack.generate(base, frame, y), expected, atol=1e-6)
-    report = ka.evaluate(base, frame, y, attack=attack)
+    assert "by position" in ka.evaluate(base, x[:, ::-1], y, attack=attack).notes[0]
+    report = ka.evaluate(base, Flow(frame, y), attack=attack)
     assert (
         not (report.adversarial - x)[:, 0].any()
         and report.to_dict()["threat"]["epsilon"]["f"] == 0.1
@@ -119,6 +120,14 @@ def test_a_mask_from_token_ids_holds_only_the_input_that_it_masks():
     found = ka.RandomNoise(0.1).generate(model, [is_real.astype("int32"), x, x])
     np.testing.assert_array_equal((found[1] != x).any(-1), is_real)
     assert (found[2] != x).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*does not support masking")
+def test_a_mask_that_no_layer_heeds_fixes_nothing():
+    model = keras.Sequential(
+        [keras.Input((6, 2)), layers.Masking(), layers.Flatten(), layers.Dense(2)]
+    )
+    assert (ka.RandomNoise(0.1, bounds=None).generate(model, padded()[0]) != padded()[0]).all()
 
 
 def test_batches_of_different_lengths_keep_their_order():

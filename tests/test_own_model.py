@@ -74,14 +74,30 @@ def test_a_wrapped_task_trains_like_its_network_on_preprocessed_data():
         fit(models[1], ["good", "bad"], np.array([1, 0]))
 
 
-def test_a_predict_that_cannot_be_followed_is_refused():
-    class Mirrored(Function):
-        def predict(self, x):
-            return super().predict(1 - x, verbose=0)
+class Mirrored(Function):
+    def predict(self, x):
+        return super().predict(1 - x, verbose=0)
 
-    inner, x, y, _ = linear_case()
-    with pytest.raises(ValueError, match="`predict` of Mirrored"):
-        robust(Mirrored(inner, ops.softmax), x, y, ka.FGSM(0.05))
+
+class PicksAClass(Function):
+    sign = 1
+
+    def predict_step(self, *arguments):
+        result = super().predict_step(*arguments)
+        if BACKEND == "jax":
+            return ops.argmax(self.sign * result[0], 1), result[1]
+        return ops.argmax(self.sign * result, 1)
+
+
+def test_a_predict_that_cannot_be_followed_is_refused():
+    inner, x, y, needed = linear_case(2)
+    picker = PicksAClass(inner, ops.softmax)
+    np.testing.assert_array_equal(robust(picker, x, y, ka.FGSM(0.05)), needed > 0.05)
+    picker = PicksAClass(inner, ops.softmax)
+    picker.sign = -1
+    for model in (Mirrored(inner, ops.softmax), Mirrored(linear(units=1)[0], ops.sigmoid), picker):
+        with pytest.raises(ValueError, match="answers otherwise than a call"):
+            robust(model, x, y, ka.FGSM(0.05))
 
 
 # A model that changes
@@ -129,6 +145,9 @@ def test_the_wrappers_evaluate_sees_a_change_too():
     assert model.evaluate(x, y, verbose=0)[1] == 1
     scale.scale = -1.0
     assert model.evaluate(x, y, verbose=0)[1] == 0
+    scale.scale = 1.0
+    model.reset_metrics()
+    assert model.test_on_batch(x, y)[1] == 1
 
 
 def test_training_and_saving_make_no_trace_stale(tmp_path):

@@ -91,7 +91,7 @@ class APGD(IterativeAttack):
         size = ops.where(halve, state["size"] / 2, state["size"])
         here = rows.where(halve, peak, here)
 
-        weight = ops.where(index > 0, MOMENTUM, 1.0)
+        weight = 1 - (1 - MOMENTUM) * ops.cast(index > 0, "float32")
         point = []
         for ball, x, gradient, previous in zip(
             problem.region.balls, here["point"], here["gradient"], state["previous"]

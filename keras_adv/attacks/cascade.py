@@ -207,7 +207,8 @@ class Cascade(Ensemble):
         contest, queue = rivals.contest, rivals.examples()
         while len(queue):
             rows, queue, size = queue[:size], queue[size:], 2 * size
-            contest.run(attack, rows)
+            # Restarts fill a batch at no more cost than padding.
+            contest.run(attack, np.tile(rows, max(contest.judge.batch_size // len(rows), 1)))
             if contest.robust[rows].all():
                 break
 

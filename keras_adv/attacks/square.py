@@ -42,7 +42,7 @@ class Canvas:
 
     def signs(self, key: Tensor, height: int = 1, width: int = 1) -> Tensor:
         noise = backend.uniform(key, (self.count, height, width, self.channels))
-        return ops.where(noise < 0.5, -1.0, 1.0)
+        return 1 - 2 * ops.cast(noise < 0.5, "float32")
 
     def sides(self, share: Tensor, least: int) -> list[Tensor]:
         ratio = share if 1 in (self.height, self.width) else ops.sqrt(share)
@@ -81,7 +81,7 @@ def _dipole(row: Tensor, column: Tensor, sides: list[Any], turned: Tensor, most:
     # A ring's height is the sum of 1 / k**2 from that ring outward.
     sums = np.cumsum([0, *(1 / np.arange(1, most + 2) ** 2)], dtype="float32")
     outer, inner = (ops.take(sums, ops.cast(ops.minimum(r, most), "int32")) for r in (rings, ring))
-    return ops.where(first, 1.0, -1.0) * ops.relu(outer - inner)
+    return (2 * ops.cast(first, "float32") - 1) * ops.relu(outer - inner)
 
 
 @keras.saving.register_keras_serializable("keras_adv")
@@ -167,7 +167,9 @@ class Square(IterativeAttack):
         signs = canvas.signs(key, *(-(-size // side) for size, side in zip(sizes, sides)))
         for axis, (size, side) in enumerate(zip(sizes, sides), start=1):
             signs = ops.take(signs, np.arange(size, dtype="int32") // side, axis=axis)
-        tiles = signs * _dipole(row, column, [float(s) for s in sides], turned, max(sizes))
+        tiles = signs * _dipole(
+            row, column, [ops.array(s, "float32") for s in sides], turned, max(sizes)
+        )
         return self._on_sphere(canvas, tiles)
 
     def _move_mass(self, canvas: Canvas, best: Tensor, share: Tensor, key: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """`evaluate` and `robustness_curve`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_adv import backend, batches, padding, verdicts
+from keras_adv import backend, batches, columns, padding, verdicts
 from keras_adv.attacks.base import check_for_true_labels
 from keras_adv.attacks.contest import Contest, Judge
 from keras_adv.attacks.ensembles import Ensemble
@@ -48,7 +48,10 @@ class Evaluation:
             raise ValueError("There are no examples to evaluate.")
         x, y, _ = self.source.first
         if y is None:
-            raise ValueError("Expected labels: pass `y`, or a dataset of `(x, y)` batches.")
+            raise ValueError(
+                "Expected labels: pass `y`, or a dataset of `(x, y)` batches. A list is taken for "
+                "several inputs, so pass a list of batches as `iter(batches)`."
+            )
         self.attacks = [each.for_columns(self.source.column_names) for each in attacks]
         self._padding, size = padding.values(model), self.source.batch_size(x)
         self._check(x)
@@ -128,6 +131,10 @@ class Evaluation:
             if not can_be_attacked(each):
                 name = "/".join(map(str, path))
                 judge.note(f"The input {name} stayed fixed, since its type is {each.dtype}.")
+        threats = keras.tree.flatten([list(vars(each.threat).values()) for each in self.attacks])
+        is_named = any(isinstance(each, columns.ByName) for each in threats)
+        if is_named and self.source.column_names is None and not isinstance(x, Mapping):
+            judge.note("The data has no column names, so a Series was matched by position.")
         if self.source.has_weights:
             judge.note("Each example counts once, whatever its sample weight.")
         if all(map(judge.is_transfer, self.attacks)):
