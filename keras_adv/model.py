@@ -160,7 +160,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             self._own.assigned.add(name)
             if reseeds:
                 self.seed_generator.state.assign([value.seed, 0])
-        elif name == "base" and hasattr(self, "_own"):
+        elif name == "base" and hasattr(self, "_own") and self._is_wrapper:
             raise AttributeError("`base` cannot be assigned. Wrap the other model anew.")
         else:
             super().__setattr__(name, value)

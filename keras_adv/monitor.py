@@ -13,7 +13,7 @@ from keras_adv import arguments, columns, gradient_test, prediction, traces
 from keras_adv.backend import Tensor, Tree
 from keras_adv.internals import layers_of
 from keras_adv.metrics import PREFIX
-from keras_adv.threat import Threat, attacked
+from keras_adv.threat import Threat
 
 STEPS_BEFORE_BLAME = 25  # in mid-epoch, a missing gradient is a fault only after this many steps
 COLLAPSE_GAP = 0.2
@@ -214,7 +214,7 @@ class MonitoredModel(keras.Model):
         self._match_columns(given.get("x"))
         given["x"] = columns.without_frames(given.get("x"))
         if prediction.preprocesses(self.base) and columns.is_text(given["x"]):
-            attacked(np.asarray(""))
+            raise ValueError("There is nothing to perturb. Text cannot be attacked.")
 
     def _purge_model_variables(self, **which: bool) -> None:
         variables = [

@@ -5,7 +5,7 @@ import itertools
 import keras
 import numpy as np
 import pytest
-from helpers import codes, linear, linear_case, mlp, numpy, table, wrap
+from helpers import Net, codes, linear, linear_case, mlp, numpy, table, wrap
 from keras import layers, ops
 
 import keras_adv as ka
@@ -42,6 +42,9 @@ def test_a_subclass_keeps_its_other_attributes():
     attack = Own(0.1, by=3)
     attack.calls += 1
     assert (attack.calls, attack.replace(epsilon=0.2).steps) == (1, 6)
+    model = Net(attack=attack)
+    model.base = backbone = mlp()
+    assert model.base is backbone
 
 
 UNUSED = [
