@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_adv import backend, batches, padding, rows, traces
+from keras_adv import backend, batches, internals, padding, rows, traces
 from keras_adv.backend import Tensor, Tree
 from keras_adv.norms import TINY
 from keras_adv.scores import Victim
@@ -13,6 +13,7 @@ from keras_adv.threat import Limits, Point, Region, Threat
 
 # A step is as short as rounding allows, since a longer one crosses the kinks of a sound network.
 ROUNDING = 1e-6  # how far float32 may move a margin, as a share of the logits' size
+HALF_ROUNDING = 1e-2
 CLEARANCE = 100  # the change that a step aims for, in those roundings
 STEPS = (0.001, 0.02)  # its least and greatest length, in epsilons
 MOST_BEND = 0.15  # the relative error that kinks may explain
@@ -33,6 +34,8 @@ def errors(victim: Victim, region: Region, outputs: str | None, key: Tensor) -> 
     """
     victim = victim.for_gradients("float32")
     region = padding.excluded(victim, region)
+    has_half_weights = any("16" in each.dtype for each in internals.layers_of(victim.model))
+    rounding = HALF_ROUNDING if has_half_weights else ROUNDING
     keys = [backend.fold(key, number) for number in range(4)]
 
     def margin(point: Point) -> tuple[Tensor, Tensor]:
@@ -61,9 +64,9 @@ def errors(victim: Victim, region: Region, outputs: str | None, key: Tensor) -> 
         predicted = sum(rows.total(slope * each) for slope, each in zip(gradient, move))
         scale = ops.maximum(ops.maximum(_usual(gradient, move), ops.abs(after - before)), TINY)
         excused = 0.0 if bend is None else ops.minimum(_usual(bend, move) / scale, MOST_BEND)
-        return ops.relu((ops.abs(after - before - predicted) - ROUNDING * size) / scale - excused)
+        return ops.relu((ops.abs(after - before - predicted) - rounding * size) / scale - excused)
 
-    step = CLEARANCE * ROUNDING * size / ops.maximum(_usual(gradient, direction), TINY)
+    step = CLEARANCE * rounding * size / ops.maximum(_usual(gradient, direction), TINY)
     near, far = (end_of(factor * ops.clip(step, *STEPS)) for factor in (1, 10))
     after, _, later = slopes(near)
     # A deep network has kinks within any step, and they show as a change of its gradient. One that

@@ -142,17 +142,11 @@ def class_count(model: Any, x: Tree, outputs: str | None, batch_size: int) -> in
 
 
 def check_task(
-    model: Any, x: Tree, y: Tree, loss: Any, outputs: str | None, batch_size: int | None
+    model: Any, x: Tree, y: Tree, loss: Any, outputs: str | None, batch_size: int
 ) -> None:
-    """Raises unless the labels and the outputs are what a loss on logits takes them to be.
-
-    It reads one compiled batch or, with no `batch_size`, all of `x` eagerly.
-    """
+    """Raises unless the labels and the outputs are what a loss on logits takes them to be."""
     check_compiled_task(model, y, loss, outputs)
-    if batch_size is None:
-        first = _run(functools.partial(_forward, model, outputs), x, batches.length(x), 0)
-    else:
-        first = read(model, batches.take(x, slice(batch_size)), outputs, batch_size)
+    first = read(model, batches.take(x, slice(batch_size)), outputs, batch_size)
     if loss is not None and loss not in losses.ON_LOGITS:
         return
     if y is not None:

@@ -146,13 +146,14 @@ def test_fab_finds_the_nearest_class_and_leaves_wrong_examples_alone():
 def test_a_regression_is_never_attacked_as_a_classifier():
     model, (x, _) = linear(units=1)[0], table()
     model.set_weights([np.ones((6, 1)), np.ones(1)])
-    for run in (ka.FGSM(0.1).generate, ka.FGSM(0.1).perturb, ka.PGD(0.1, loss="mse").generate):
+    for run in (ka.FGSM(0.1).generate, ka.PGD(0.1, loss="mse").generate):
         with pytest.raises(ValueError, match="pass `y` and name its loss"):
             run(model, x)
     several = linear()[0]
     several.compile("sgd", "mse")
-    with pytest.raises(ValueError, match="compiled with a regression"):
-        ka.FGSM(0.1).generate(several, x)
+    for run in (ka.FGSM(0.1).generate, ka.FGSM(0.1).perturb):
+        with pytest.raises(ValueError, match="compiled with a regression"):
+            run(several, x)
     assert np.abs(ka.RandomNoise(0.1).generate(several, x) - x).min() > 0.09
 
 

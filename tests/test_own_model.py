@@ -225,6 +225,7 @@ def test_one_network_at_two_sizes_in_either_layout(layout):
 
 
 @only_on("tensorflow", "torch")  # JAX has no float64 unless the whole process is set to it
+@pytest.mark.filterwarnings("error:.*too high")
 @pytest.mark.parametrize("floatx", ["float64", pytest.param("float16", marks=pytest.mark.slow)])
 def test_another_floatx(floatx):
     plain, x, y, needed = linear_case(2, count=16)

@@ -151,10 +151,10 @@ class IterativeAttack(Attack):
             return with_attacked(x, [ops.cast(each, "float32") + guard for each in attacked(x)])
         self.threat.check(x, padding.values(m))
         labels = [ops.convert_to_numpy(each) for each in keras.tree.flatten(y) if each is not None]
-        may_be_regression = y is None or any(np.any(each % 1) for each in labels)
-        if self.needs_labels and self.loss is None and may_be_regression and rows.count(x):
+        may_be_regression = any(np.any(each % 1) for each in labels)  # or soft labels
+        if self.needs_labels and self.loss is None and may_be_regression:
             x_array, y_array = batches.as_arrays(x, y)
-            check_task(m, x_array, y_array, None, self.outputs, None)
+            check_task(m, x_array, y_array, None, self.outputs, 1)
         return x
 
     def _solve(self, problem: Problem, key: Tensor) -> State:
