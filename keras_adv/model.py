@@ -494,7 +494,8 @@ def _drop_what_was_ignored(keywords: dict[str, Any], assigned: dict[str, Any]) -
     """A file may hold settings that had no effect when it was saved, and are refused now."""
     in_training_mode = (keywords | assigned).get("batch_statistics")
     for settings, name in itertools.product((keywords, assigned), ("attack", "validation_attack")):
-        if getattr(settings.get(name), "model", None) is not None:
+        # A binding to the base stays: the file keeps the base's weights under it.
+        if getattr(settings.get(name), "model", None) not in (None, keywords.get("base")):
             settings[name] = settings[name].replace(model=None)
         if name == "attack" and in_training_mode and getattr(settings.get(name), "precision", None):
             settings[name] = settings[name].replace(precision=None)

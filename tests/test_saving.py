@@ -61,6 +61,14 @@ def test_training_goes_on_alike_in_a_new_process(tmp_path, same_backend):
             np.testing.assert_allclose(ours, theirs, atol=1e-6)
 
 
+def test_an_attack_bound_to_the_base_survives_a_file(tmp_path):
+    base = mlp()
+    ka.AdversarialModel(base, attack=ka.FGSM(0.1, model=base)).save(tmp_path / "model.keras")
+    loaded = keras.saving.load_model(tmp_path / "model.keras")
+    assert loaded.attack.model is loaded.base
+    assert_same_weights(loaded.base, base, atol=0)
+
+
 def test_weights_files_fit_any_attack_and_the_base_is_plain(tmp_path):
     model = wrap(mlp(), optimizer="adam", metrics=["accuracy"])
     fit(model, *table())
