@@ -99,6 +99,8 @@ class Victim:
     ) -> None:
         self.model, self.loss, self.training = model, loss, training
         self.draws, self.keep_worst, self.key = draws, keep_worst, key
+        # TensorFlow never frees a custom gradient or XLA's code, so verdicts go without them.
+        self.may_use_lasting_memory = not keep_worst
         self._loans: precision.Loans = []
         self._kernels: Any = contextlib.nullcontext
         self.had_gradient: Tensor | None = None  # left here by the attacks that take gradients
@@ -106,11 +108,6 @@ class Victim:
     @classmethod
     def of(cls, model: Any) -> "Victim":
         return model if isinstance(model, cls) else cls(model)
-
-    @property
-    def may_use_lasting_memory(self) -> bool:
-        """TensorFlow never frees a custom gradient or XLA's code, so verdicts go without them."""
-        return not self.keep_worst
 
     def for_gradients(self, dtype: str | None) -> "Victim":
         """The same model in this precision, for gradients with respect to its input alone."""

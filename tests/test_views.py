@@ -139,6 +139,16 @@ def test_an_attack_layer_trains_through_the_convolutions_that_it_attacks():
     assert np.abs(numpy(base.layers[0].kernel) - before).max() > 0
 
 
+@pytest.mark.parametrize("first", [layers.Identity, lambda: layers.Conv2D(2, 3)])
+def test_a_long_generate_lands_where_a_short_one_does(first):
+    model = keras.Sequential([keras.Input((16, 16, 1)), first(), layers.Flatten(), layers.Dense(2)])
+    x, y = np.random.default_rng(0).random((512, 16, 16, 1), "float32"), np.arange(512) % 2
+    attack = ka.PGD(0.1, random_start=False)
+    np.testing.assert_allclose(
+        attack.generate(model, x, y)[:8], attack.generate(model, x[:8], y[:8]), atol=1e-6
+    )
+
+
 RESIDUAL = """
 import keras, numpy as np, keras_adv as ka
 from keras import layers

@@ -17,6 +17,8 @@ from keras_adv.scores import Loss, Victim
 from keras_adv.threat import Point, Region, attacked, with_attacked
 from keras_adv.verdicts import check_compiled_task, check_task
 
+LONG_JOB = 5000  # steps, over all the examples of a block
+
 _shared_moves: dict[Any, Callable[..., State]] = {}
 
 
@@ -107,7 +109,7 @@ class IterativeAttack(Attack):
         counts_labels = self.loss is None and self.slides and not self.targeted
         return losses.named(self.loss or self.default_loss, names, counts_labels)
 
-    def _fused(self, victim: Victim, x: Tree, work: Callable[[], Tree]) -> Tree:
+    def fused(self, victim: Victim, x: Tree, work: Callable[[], Tree]) -> Tree:
         """`work()`, under XLA where that is faster. A user's own code might not compile."""
         is_stock = internals.is_stock(self) and getattr(self.loss_on(victim), "is_stock", False)
         may_fuse = is_stock and is_large(attacked(x)) and victim.may_use_lasting_memory
@@ -135,7 +137,7 @@ class IterativeAttack(Attack):
             point = record["worst" if keep_worst else "point"]
             return [ops.stop_gradient(each) for each in point], ops.any(record["had_gradient"])
 
-        point, had_gradient = self._fused(victim, x, solve)
+        point, had_gradient = self.fused(victim, x, solve)
         if self.uses_gradients:
             victim.had_gradient = had_gradient
         return with_attacked(x, point)
@@ -202,9 +204,12 @@ class IterativeAttack(Attack):
     def block_attack(self, m: Any, batch_size: int) -> batches.BlockAttack:
         if not self.runs_in_pieces:
             return super().block_attack(m, batch_size)
-        search = Search(self, m, batch_size)
+        search: Search | None = None
 
         def attack_block(x: Tree, y: Tree, bar: Any) -> Point:
+            nonlocal search
+            is_long = backend.NAME == "tensorflow" and batches.length(x) * self.steps >= LONG_JOB
+            search = search or Search(self, m, batch_size, is_long=is_long)
             outcome = search.run(x, y, bar=bar)
             search.warn_if_blind(outcome)
             return outcome.worst

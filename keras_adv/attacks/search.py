@@ -40,8 +40,9 @@ class Outcome(NamedTuple):
 class Pieces:
     """An attack's compiled functions, which serve any epsilon, seed and number of steps."""
 
-    def __init__(self, attack: Any, model: Any, draws: int) -> None:
+    def __init__(self, attack: Any, model: Any, draws: int, is_long: bool) -> None:
         victim = Victim(model, draws=draws, keep_worst=True)
+        victim.may_use_lasting_memory = is_long
 
         def problem(batch: Tree, numbers: Tree) -> Problem:
             (x, y), (limits, settings) = batch, numbers
@@ -60,8 +61,11 @@ class Pieces:
             return {name: state[name] for name in _KEPT}
 
         def whole(batch: Tree, numbers: Tree, rank: Tensor, span: Tensor) -> State:
-            state = advance(batch, numbers, start(batch, numbers, rank, span[2]), span)
-            return finish(batch, numbers, state, span[2])
+            def run() -> State:
+                state = advance(batch, numbers, start(batch, numbers, rank, span[2]), span)
+                return finish(batch, numbers, state, span[2])
+
+            return attack.fused(victim, batch[0], run)
 
         self.single_steps = xla.is_slow_in_loop(model)
         self.start, self.advance, self.finish, self.whole = (
@@ -70,7 +74,10 @@ class Pieces:
 
 
 class Search:
-    """With `stop_early`, an example leaves the work as soon as it is fooled."""
+    """With `stop_early`, an example leaves the work as soon as it is fooled.
+
+    A job that `is_long` repays code that TensorFlow is slow to compile and never frees.
+    """
 
     def __init__(
         self,
@@ -80,17 +87,18 @@ class Search:
         stop_early: bool = False,
         draws: int = 1,
         random: np.random.Generator | None = None,
+        is_long: bool = False,
     ) -> None:
         self.attack, self.model = attack, model
         self.batch_size = max(batch_size // attack.rows_in_a_pass, 1)
         self.stop_early = stop_early
         self.random = random or batches.random_stream(attack.seed)
         options = ("norm", "targeted", "loss", "outputs", "precision", *attack.traced_options)
-        signature = (type(attack), draws, *(getattr(attack, name) for name in options))
+        signature = (type(attack), draws, is_long, *(getattr(attack, name) for name in options))
         self.pieces = traces.cached(
             model,
             signature,
-            lambda: Pieces(attack, model, draws),
+            lambda: Pieces(attack, model, draws, is_long),
             # A user's own code may read what is unknown here.
             reads=[each for each in (attack, attack.loss) if not internals.is_stock(each)],
         )
