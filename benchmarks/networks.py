@@ -1,25 +1,36 @@
-"""The networks of the speed benchmark, in terms that Keras 2 (for NSL) and Keras 3 share."""
+"""The networks of the speed benchmarks, in terms that Keras 2 (for NSL) and Keras 3 share."""
 
 import keras
 from keras import layers
 
+GREY, COLOUR = (28, 28, 1), (32, 32, 3)
+NETWORKS = {}
 
+
+def network(shape):
+    return lambda body: NETWORKS.setdefault(body.__name__, (shape, body))
+
+
+@network(GREY)
 def mlp(x):
     return layers.Dense(256, "relu")(layers.Dense(256, "relu")(layers.Flatten()(x)))
 
 
+@network(GREY)
 def small_cnn(x):
     for filters in (16, 32):
         x = layers.Conv2D(filters, 4, 2, "same", activation="relu")(x)
     return layers.Dense(100, "relu")(layers.Flatten()(x))
 
 
+@network(GREY)
 def pool_cnn(x):
     for filters in (32, 64):
         x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, activation="relu")(x))
     return layers.Dense(128, "relu")(layers.Flatten()(x))
 
 
+@network(GREY)
 def bn_net(x):
     for filters, stride in ((32, 1), (32, 2), (64, 1), (64, 2)):
         x = layers.Conv2D(filters, 3, stride, "same", use_bias=False)(x)
@@ -27,12 +38,14 @@ def bn_net(x):
     return layers.GlobalAveragePooling2D()(x)
 
 
+@network(COLOUR)
 def resnet18(x):
     from keras_adv.training.architectures import BODIES
 
     return BODIES["preact-resnet18"](x)
 
 
+@network(GREY)
 def transformer(x):
     x = layers.Reshape((49, 64))(layers.Conv2D(64, 4, 4)(x))
     for _ in range(2):
@@ -43,10 +56,44 @@ def transformer(x):
     return layers.GlobalAveragePooling1D()(x)
 
 
+@network(COLOUR)
+def separable(x):
+    x = layers.Conv2D(16, 3, 2, "same", activation="relu")(x)
+    for filters, stride in ((32, 1), (64, 2), (64, 1)):
+        x = layers.SeparableConv2D(filters, 3, stride, "same", use_bias=False)(x)
+        x = layers.ReLU()(layers.BatchNormalization()(x))
+    return layers.GlobalAveragePooling2D()(x)
+
+
+@network((128, 6))
+def conv1d(x):
+    for filters in (32, 64):
+        x = layers.MaxPooling1D()(layers.Conv1D(filters, 5, padding="same", activation="relu")(x))
+    return layers.Dense(64, "relu")(layers.GlobalAveragePooling1D()(x))
+
+
+@network((28, 28))
+def lstm(x):
+    return layers.LSTM(64)(x)
+
+
+@network(COLOUR)
+def colour_cnn(x):
+    for filters in (16, 32, 64):
+        x = layers.MaxPooling2D()(layers.Conv2D(filters, 3, padding="same", activation="relu")(x))
+    return layers.Dense(64, "relu")(layers.Flatten()(x))
+
+
+@network((40,))
+def table_mlp(x):
+    return layers.Dense(32, "relu")(layers.Dense(64, "relu")(x))
+
+
 def build(name, policy="float32"):
     keras.utils.set_random_seed(0)
     keras.mixed_precision.set_global_policy(policy)
-    images = keras.Input((32, 32, 3) if name == "resnet18" else (28, 28, 1))
-    model = keras.Model(images, layers.Dense(10, dtype="float32")(globals()[name](images)))
+    shape, body = NETWORKS[name]
+    inputs = keras.Input(shape)
+    model = keras.Model(inputs, layers.Dense(10, dtype="float32")(body(inputs)))
     keras.mixed_precision.set_global_policy("float32")
     return model
