@@ -24,7 +24,7 @@ import numpy as np  # noqa: E402
 from keras import layers, ops  # noqa: E402
 
 import keras_adv as ka  # noqa: E402
-from keras_adv import backend  # noqa: E402
+from keras_adv.backend import backend  # noqa: E402
 from keras_adv.data import load  # noqa: E402
 
 REFERENCE = ROOT / "tests" / "reference"
@@ -37,7 +37,7 @@ def simulated():
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(backend, "on_cpu", lambda: False))
         if backend.NAME == "tensorflow":
-            config = backend.tf.config
+            config = sys.modules["tensorflow"].config
             stock, card = config.list_physical_devices, config.PhysicalDevice("/gpu:0", "GPU")
             with_card = lambda kind=None: stock(kind) + [card] * (kind is None)  # noqa: E731
             stack.enter_context(mock.patch.object(config, "list_physical_devices", with_card))

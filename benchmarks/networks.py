@@ -40,7 +40,7 @@ def bn_net(x):
 
 @network(COLOUR)
 def resnet18(x):
-    from keras_adv.training.architectures import BODIES
+    from keras_adv.runs.architectures import BODIES
 
     return BODIES["preact-resnet18"](x)
 

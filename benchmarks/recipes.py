@@ -21,7 +21,7 @@ from speed import heading, row
 
 import keras_adv as ka
 from keras_adv import data as datasets
-from keras_adv.training import architectures
+from keras_adv.runs import architectures
 
 SHORT = "--epochs 5"
 # The flags of each run, and the test images that judge it.

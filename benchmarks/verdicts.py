@@ -21,7 +21,7 @@ from keras import layers
 
 import keras_adv as ka
 from keras_adv import data as datasets
-from keras_adv.training import architectures
+from keras_adv.runs import architectures
 
 REFERENCE = Path(__file__).parents[1] / "tests" / "reference"
 CASES = {

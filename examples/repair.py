@@ -14,6 +14,7 @@ import numpy as np
 import keras_adv as ka
 from keras_adv import photo, scores
 from keras_adv.cli.arguments import fraction
+from keras_adv.scores.outputs import classes_last
 
 
 class OnLogits(keras.Model):
@@ -25,7 +26,7 @@ class OnLogits(keras.Model):
 
     def call(self, x: np.ndarray) -> np.ndarray:
         # Always in inference mode: two images would ruin BatchNormalization's statistics.
-        return scores.classes_last(scores.logits(self.network, x))
+        return classes_last(scores.logits(self.network, x))
 
 
 def main() -> None:

@@ -48,6 +48,16 @@ class Fixed(Remembered):
             raise AttributeError(f"The `{name}` of {kind} cannot be assigned. Use {way}.")
         super().__setattr__(name, value)
 
+    def __repr__(self) -> str:
+        named = inspect.signature(type(self).__init__).parameters.values()
+        values = {each.name: each.default for each in named} | recall(self)
+        shown = (
+            f"{k}={v!r}"
+            for k, v in values.items()
+            if v is not inspect.Parameter.empty and (v is not None or k == "bounds")
+        )
+        return f"{type(self).__name__}({', '.join(shown)})"
+
 
 class Unused(ValueError):
     """An argument that would have no effect, or a part of one: `rest` is the one without it."""
@@ -87,5 +97,6 @@ def check_count(name: str, value: Any) -> int:
     return int(value)
 
 
-def bind(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
-    return inspect.signature(function).bind(*args, **kwargs)
+def check_choice(name: str, value: Any, choices: tuple[Any, ...], where: str = "") -> None:
+    if value not in choices:
+        raise ValueError(f"Expected `{name}` to be one of {choices}{where}. Received: {value!r}")

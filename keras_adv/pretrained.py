@@ -45,7 +45,17 @@ class Classifier:
 
 
 def load(name: str) -> Classifier:
-    """Loads a `keras.applications` model, such as "ResNet50", or a KerasHub preset."""
+    """Loads a pretrained model, and downloads its weights the first time.
+
+    Args:
+        name: A `keras.applications` model, such as "ResNet50", or a KerasHub preset.
+
+    Returns:
+        The model, taking RGB in [0, 1], with its class names.
+
+    Example:
+        >>> resnet = ka.pretrained.load("hf://timm/resnet18.a1_in1k")
+    """
     is_preset = _PRESET.fullmatch(name) or Path(name, "config.json").is_file()
     return preset(name) if is_preset else application(name)
 

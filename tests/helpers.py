@@ -12,6 +12,7 @@ import pytest
 from keras import layers, ops
 
 import keras_adv as ka
+from keras_adv.backend import backend
 
 ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "tests" / "reference"
@@ -22,6 +23,10 @@ numpy = ops.convert_to_numpy
 
 def only_on(*backends):
     return pytest.mark.skipif(BACKEND not in backends, reason=f"for {' and '.join(backends)}")
+
+
+def compiled(function):
+    return backend.compiled(function, [], [], True)
 
 
 def reference_model(name):

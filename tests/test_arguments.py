@@ -51,7 +51,6 @@ UNUSED = [
     (ka.PGD, {"random_start": False, "restarts": 3}),
     (ka.NFGSM, {"random_start": True}),
     (ka.RandomNoise, {"loss": "mse"}),
-    (ka.FGSM, {"dtype": "float16"}),
     (ka.OptimizedNoise, {"optimizer": keras.optimizers.SGD(use_ema=True)}),
 ]
 
@@ -62,6 +61,12 @@ def test_an_argument_with_no_effect_is_refused_but_a_file_that_has_it_opens(kind
         kind(0.1, **options)
     stored = {name: keras.saving.serialize_keras_object(each) for name, each in options.items()}
     assert kind.from_config({"epsilon": 0.1, "name": "old", **stored}).epsilon == 0.1
+
+
+def test_a_layers_own_keywords_are_refused_but_a_file_that_has_them_opens():
+    with pytest.raises(TypeError, match="dtype"):
+        ka.FGSM(0.1, dtype="float16")
+    assert ka.FGSM.from_config({"epsilon": 0.1, "name": "old", "dtype": "float16"}).epsilon == 0.1
 
 
 def test_settings_that_training_would_ignore_are_refused():

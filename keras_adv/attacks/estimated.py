@@ -7,17 +7,19 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_adv import backend, losses, rows
+from keras_adv.arrays import rows
 from keras_adv.attacks.apgd import APGD
-from keras_adv.attacks.problem import Problem, State, Trial
-from keras_adv.backend import Tensor
-from keras_adv.threat import Ball
+from keras_adv.attacks.problem import Problem, Trial
+from keras_adv.backend import Key, Tensor, backend
+from keras_adv.scores import losses
+from keras_adv.threats.balls import Ball, Box
+from keras_adv.threats.inputs import Point
 
 PROBES_AT_ONCE = 16  # for each example, so that a few examples still fill a batch
 
 
 class EstimatedAPGD(APGD):
-    """Aims at a rival class, and asks the model what a change of each feature does.
+    """Aims at a wrong class, and asks the model what a change of each feature does.
 
     Args:
         epsilon: The budget, in the units of the model's input.
@@ -28,33 +30,28 @@ class EstimatedAPGD(APGD):
 
     uses_gradients = False
     rows_in_a_pass = PROBES_AT_ONCE
-    traced_options = (*APGD.traced_options, "probes")
 
     def __init__(self, epsilon: Any, *, probes: int, **kwargs: Any) -> None:
         super().__init__(epsilon, **kwargs)
         self.probes = probes
 
-    def attempt(self, problem: Problem, state: State, key: Tensor) -> Trial:
-        trial = problem.attempt(state["point"], key, self.aim(state))
-        gradient = [
-            self._estimate(problem, state, number, backend.fold(key, number))
-            for number in range(len(trial.point))
-        ]
-        return trial._replace(gradient=gradient)
+    def attempt(self, problem: Problem, point: Point, key: Key) -> Trial:
+        gradient = [self._estimate(problem, point, number, key) for number in range(len(point))]
+        return problem.attempt(point, key)._replace(gradient=gradient)
 
-    def _estimate(self, problem: Problem, state: State, number: int, key: Tensor) -> Tensor:
-        ball, x = problem.region.balls[number], state["point"][number]
+    def _estimate(self, problem: Problem, point: Point, number: int, key: Key) -> Tensor:
+        ball, x = problem.region.balls[number], point[number]
         count, shape = x.shape[0], tuple(x.shape)[1:]
-        blocks, total = _blocks(shape, self.probes, key)
-        change, way = _probe(ball, x, backend.fold(key, 0), in_blocks=total < math.prod(shape))
+        key, grid_key, way_key = backend.split(backend.fold_in(key, number), 3)
+        blocks, total = _blocks(shape, self.probes, grid_key)
+        change, way = _probe(ball, x, way_key, in_blocks=total < math.prod(shape))
         copies = np.repeat(np.arange(count, dtype="int32"), PROBES_AT_ONCE)
-        many, point = problem.take(copies), rows.take(state["point"], copies)
-        rival, moved = rows.take((state["rival"], x + change), copies)
+        many, (point, moved) = problem.take(copies), rows.take((point, x + change), copies)
         places = rows.spread(ops.array(np.tile(np.arange(PROBES_AT_ONCE), count), "int32"), x)
 
         def lead(changed: Tensor) -> Tensor:
             inputs = [changed if n == number else each for n, each in enumerate(point)]
-            values = losses.lead(*many.classes(many.scores(inputs, key)), rival)
+            values = losses.lead(*many.classes(many.scores(inputs, key)), many.target)
             return ops.reshape(values, (count, PROBES_AT_ONCE))
 
         # From a batch of the same shape, a probe that changes nothing gives exactly zero.
@@ -73,22 +70,23 @@ class EstimatedAPGD(APGD):
         return gain * way
 
 
-def _probe(ball: Ball, x: Tensor, key: Tensor, in_blocks: bool) -> tuple[Tensor, Tensor]:
+def _probe(ball: Ball, x: Tensor, key: Key, in_blocks: bool) -> tuple[Tensor, Tensor]:
     """Each feature's change, and what turns the gain of that change into a slope.
 
     A probe is as long as the attack's own moves, which also takes it over any rounding.
     """
-    reach = ball.epsilon * (1.0 if ball.is_box else 2 / math.sqrt(math.prod(x.shape[1:])))
+    is_box = isinstance(ball, Box)
+    reach = ball.epsilon * (1.0 if is_box else 2 / math.sqrt(math.prod(x.shape[1:])))
     low, high = ops.maximum(x - reach, ball.floor), ops.minimum(x + reach, ball.ceiling)
     if in_blocks:  # a block moves as one, or the changes within it would cancel
         way = ops.sign(backend.uniform(key, (1,)) - 0.5)
         return ops.where(way > 0, high, low) - x, way
-    low, high = (ball.low, ball.high) if ball.is_box else (low, high)
+    low, high = (ball.low, ball.high) if is_box else (low, high)
     change = ops.where(high - x >= x - low, high, low) - x
     return change, change / ops.maximum(change * change, 1e-30)
 
 
-def _blocks(shape: tuple[int, ...], most: int, key: Tensor) -> tuple[Tensor, int]:
+def _blocks(shape: tuple[int, ...], most: int, key: Key) -> tuple[Tensor, int]:
     """Each feature's block, and the number of blocks. The longest axes are cut coarsest."""
     sides = [1] * len(shape)
 

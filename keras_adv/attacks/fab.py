@@ -1,16 +1,20 @@
 """The targeted fast adaptive boundary attack (Croce and Hein, 2020)."""
 
-from typing import Any
+from typing import Unpack
 
 import keras
 from keras import ops
 
-from keras_adv import arguments, backend, losses, rows
-from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import Problem, State, Trial
-from keras_adv.backend import Tensor
-from keras_adv.norms import TINY
-from keras_adv.threat import Ball, Point
+from keras_adv import arguments
+from keras_adv.arrays import rows
+from keras_adv.attacks.base import Shared
+from keras_adv.attacks.iterative import Iterate, IterativeAttack
+from keras_adv.attacks.problem import Problem, Trial
+from keras_adv.backend import Key, Tensor, Tree, backend
+from keras_adv.scores.losses import FAR
+from keras_adv.threats.balls import TINY, Ball
+from keras_adv.threats.inputs import Point
+from keras_adv.threats.threat import ByFeature
 
 MOST_BIAS = 0.1  # alpha_max: the pull toward the clean input
 OVERSHOOT = 1.05  # eta
@@ -49,7 +53,7 @@ def _in_epsilons(balls: list[Ball], point: Point) -> Tensor:
 
 
 @keras.saving.register_keras_serializable("keras_adv")
-class FAB(IterativeAttack):
+class FAB(IterativeAttack[Iterate]):
     """Walks along the decision boundary toward the clean input, for each of several classes.
 
     It returns the nearest misclassified point within the budget, or the input if it finds none.
@@ -58,76 +62,72 @@ class FAB(IterativeAttack):
         epsilon: The budget, in the units of the model's input.
         steps: Steps for each target.
         targets: How many of the likeliest wrong classes to aim at.
-        **kwargs: The keywords of `Attack`, but for `targeted` and `loss`.
+        **shared: The keywords of `Attack`, but for `targeted` and `loss`.
+
+    Example:
+        >>> attack = ka.FAB(1.0, norm=2)
     """
 
     norms = ("inf", 2)
     seeks_nearest = True
+    label = "FAB-T"
 
-    def __init__(self, epsilon: Any, *, steps: int = 100, targets: int = 9, **kwargs: Any) -> None:
-        super().__init__(epsilon, **kwargs)
-        self.steps = arguments.check_count("steps", steps)
-        self.targets = arguments.check_count("targets", targets)
-        if self.targeted or self.loss is not None:
+    def __init__(
+        self, epsilon: ByFeature, *, steps: int = 100, targets: int = 9, **shared: Unpack[Shared]
+    ) -> None:
+        if shared.get("targeted") or shared.get("loss") is not None:
             raise ValueError("FAB picks its own targets and loss: leave out `targeted` and `loss`.")
+        targets = arguments.check_count("targets", targets)
+        super().__init__(epsilon, steps=steps, restarts=1, targets=targets, **shared)
 
-    @property
-    def label(self) -> str:
-        return "FAB-T"
-
-    def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
+    def advance(
+        self, problem: Problem, states: list[Iterate], index: Tensor, key: Key
+    ) -> tuple[list[Iterate], Trial]:
+        """Crosses the boundary, and steps back toward the input if that fooled the model."""
+        states, before = super().advance(problem, states, index, backend.fold_in(key, 0))
         center = problem.region.center
-        state = problem.begin(center, rival=problem.rival(rank))
         # An example that is wrong already is its own nearest break.
-        return self._step_back(problem, state, problem.attempt(center, key))
+        point = rows.where(before.fooled & (index == 0), center, [each.x for each in states])
+        found = problem.attempt(point, backend.fold_in(key, 1))
+        nearer = [clean + STEP_BACK * (x - clean) for clean, x in zip(center, point)]
+        states = list(map(Iterate, rows.where(found.fooled, nearer, point)))
+        return states, _by_distance(problem, found)._replace(gradient=before.gradient)
 
-    def step(self, problem: Problem, state: State, index: Tensor, key: Tensor) -> State:
-        state = super().step(problem, state, index, key)
-        found = problem.attempt(state["point"], backend.fold(key, 1))
-        return self._step_back(problem, state, found)
+    def judge(self, problem: Problem, point: Point, key: Key) -> Trial:
+        return _by_distance(problem, problem.attempt(point, key))
 
-    def move(
-        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
-    ) -> State:
-        balls = problem.region.balls
-        assert trial.gradient is not None
+    def step_all(
+        self, balls: list[Ball], states: list[Iterate], trial: Trial, settings: Tree, *when: Tensor
+    ) -> list[Iterate]:
+        """The boundary runs through all inputs at once."""
         here = _in_epsilons(balls, trial.point)
-        low, high = (
-            _in_epsilons(balls, [b.floor for b in balls]),
-            _in_epsilons(balls, [b.ceiling for b in balls]),
-        )
-        slope = _joined([g * b.epsilon * b.mask for b, g in zip(balls, trial.gradient)])
+        low = _in_epsilons(balls, [ball.floor for ball in balls])
+        high = _in_epsilons(balls, [ball.ceiling for ball in balls])
+        slope = _joined([g * ball.epsilon * ball.mask for ball, g in zip(balls, trial.gradient)])
+        slope = ops.clip(ops.where(slope == slope, slope, 0.0), -1e30, 1e30)
         scale = ops.maximum(rows.largest(ops.abs(slope), keepdims=True), TINY)
         slope, gap = slope / scale, ops.clip(-trial.loss[:, None] / scale, -1e12, 1e12)
-        norm, is_box = balls[0].norm, balls[0].is_box
+        length, is_box = balls[0].length, self.norm == "inf"
         from_here = to_boundary(slope, gap, here - low, high - here, is_box)
         gap_at_clean = gap + rows.total(slope * here, keepdims=True)
         from_clean = to_boundary(slope, gap_at_clean, -low, high, is_box)
-        near, far = norm.length(from_here) + 1e-8, norm.length(from_clean) + 1e-8
+        near, far = length(from_here) + 1e-8, length(from_clean) + 1e-8
         bias = ops.minimum(near / (near + far), MOST_BIAS)
         moved = (1 - bias) * (here + OVERSHOOT * from_here) + bias * OVERSHOOT * from_clean
 
-        point, first = [], 0
+        states, first = [], 0
         for ball in balls:
             last = first + rows.flatten(ball.center).shape[1]
             offset = ops.reshape(moved[:, first:last], ops.shape(ball.center)) * ball.epsilon
-            point.append(ops.clip(ball.center + offset, ball.floor, ball.ceiling))
+            states.append(Iterate(ball.clip(ball.center + offset)))
             first = last
-        return state | {"point": point}
+        return states
 
-    def _step_back(self, problem: Problem, state: State, found: Trial) -> State:
-        """Keeps a misclassified point if it is within budget, and returns toward the input."""
-        balls, point = problem.region.balls, found.point
-        distance = balls[0].norm.length(_in_epsilons(balls, point))[:, 0]
-        counts = found.fooled & (distance <= 1)
-        found_within = found._replace(
-            point=rows.where(counts, point, problem.region.center),
-            loss=ops.where(counts, -distance, -losses.FAR),
-            fooled=counts,
-        )
-        nearer = [b.center + STEP_BACK * (x - b.center) for b, x in zip(balls, point)]
-        state = problem.record(state, found_within)
-        return state | {"point": rows.where(found.fooled, nearer, point)}
 
-    def finish(self, problem: Problem, state: State, key: Tensor) -> State:
-        return state
+def _by_distance(problem: Problem, found: Trial) -> Trial:
+    """Only a break within the budget counts, and a nearer one is worse."""
+    balls = problem.region.balls
+    distance = balls[0].length(_in_epsilons(balls, found.point))[:, 0]
+    counts = found.fooled & (distance <= 1)
+    point = rows.where(counts, found.point, problem.region.center)
+    return Trial(point, ops.where(counts, -distance, -FAR), counts)

@@ -1,21 +1,21 @@
-"""One batch under attack, and the record of the worst point that has been tried on it."""
+"""One batch under attack: how the model fares at a point, and which of two points is worse."""
 
 import copy
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeVar
 
 import keras
 from keras import ops
 
-from keras_adv import backend, internals, losses, padding, rows
-from keras_adv.backend import Tensor, Tree
-from keras_adv.scores import Scores, Victim, class_targets, classes_last, predicted_labels
-from keras_adv.threat import Point, Region
+from keras_adv.arrays import rows
+from keras_adv.backend import Key, Tensor, Tree, backend, internals
+from keras_adv.scores import heads, losses, padding
+from keras_adv.scores.outputs import Loss, Scores, class_targets, classes_last, predicted_labels
+from keras_adv.scores.view import ModelView
+from keras_adv.threats.balls import Region
+from keras_adv.threats.inputs import Point
 
-# An attack's progress. Every tensor has a row for each example, so that rows can be regrouped.
-State = dict[str, Any]
-OnLogits = Callable[[Tensor, Tensor], Tensor]
+Tried = TypeVar("Tried", bound=Any)  # a named tuple with `loss` and `fooled`
 
 
 class Trial(NamedTuple):
@@ -24,51 +24,53 @@ class Trial(NamedTuple):
     point: Point
     loss: Tensor
     fooled: Tensor
-    gradient: Point | None = None
+    gradient: Point | tuple[()] = ()
+
+
+def keep_worst(old: Tried, new: Tried, where: Callable[..., Tensor] = ops.where) -> Tried:
+    """For each example the more harmful: a point that fools the model, and then a higher loss."""
+    is_worse = where(new.fooled == old.fooled, new.loss >= old.loss, new.fooled)
+    return keras.tree.map_structure(lambda a, b: where(rows.spread(is_worse, a), a, b), new, old)
 
 
 class Problem:
-    """The model, the region and the labels, and the numbers that change with no new trace."""
+    """The model, the region and the labels.
+
+    `settings` are the attack's numbers for each input. A search `is_strict`: it needs a gradient
+    for each input, where a model in training may ignore some.
+    """
 
     def __init__(
-        self,
-        attack: Any,
-        victim: Victim,
-        region: Region,
-        y: Tree,
-        settings: dict[str, Any],
-        keep_worst: bool,
-        strict: bool = False,
+        self, attack: Any, view: ModelView, region: Region, y: Tree, settings: Tree, is_strict: bool
     ) -> None:
-        # In a verdict each input needs a gradient; a model in training may ignore some.
-        self.strict = strict
-        self.victim = victim.for_gradients(attack.precision)
-        self._exact = victim if attack.precision else None
-        self.region, self.keep_worst = padding.excluded(victim, region), keep_worst
+        self.attack, self.exact, self.is_strict = attack, view, is_strict
+        self.view, self.region = (
+            view.for_gradients(attack.precision),
+            padding.excluded(view, region),
+        )
         self.settings = keras.tree.map_structure(ops.convert_to_tensor, settings)
-        self.targeted, self.outputs = attack.targeted, attack.outputs
-        clean = region.inputs(region.center)
-        self.y = predicted_labels(victim.scores(clean, self.outputs)) if y is None else y
-        self.loss = attack.loss_on(victim)
-        layers = internals.layers_of(victim.model)
-        self._in_float16 = any(layer.compute_dtype == "float16" for layer in layers)
+        self.keeps_worst = view.judges or attack.restarts > 1 or not attack.returns_last
+        self.loss: Loss = attack.loss_on(view)
+        self.y = predicted_labels(self.scores(region.center, view=view)) if y is None else y
+        self.target: Tensor = None  # the wrong class that each example aims at
+        self._in_float16 = any(
+            e.compute_dtype == "float16" for e in internals.layers_of(view.model)
+        )
 
-    def take(self, indices: Tensor) -> "Problem":
-        """A problem that scores points of these rows. Its balls are not for moving them."""
+    def toward(self, target: Tensor) -> Self:
         other = copy.copy(self)
-        other.y, other.region = rows.take(self.y, indices), copy.copy(self.region)
-        other.region.x = rows.take(self.region.x, indices)
+        other.target = target if self.attack.targets else None
         return other
 
-    def confirm(self, state: State, key: Tensor) -> State:
-        """A break that only the reduced precision shows is none, and its row goes on."""
-        if self._exact is None or not self.keep_worst:
-            return state
-        scores = self._exact.scores(self.region.inputs(state["worst"]), self.outputs, key)
-        return state | {"fooled": state["fooled"] & self._judge(scores, None)[1]}
+    def take(self, indices: Tensor) -> Self:
+        """A problem that scores points of these rows. Its balls are not for moving them."""
+        other, region = copy.copy(self), copy.copy(self.region)
+        other.y, other.target, region.x = rows.take((self.y, self.target, region.x), indices)
+        other.region = region
+        return other
 
-    def scores(self, point: Point, key: Tensor | None = None) -> Scores:
-        return self.victim.scores(self.region.inputs(point), self.outputs, key)
+    def scores(self, point: Point, key: Key = None, view: ModelView | None = None) -> Scores:
+        return (view or self.view).scores(self.region.inputs(point), self.attack.outputs, key)
 
     def classes(self, scores: Scores) -> tuple[Tensor, Tensor]:
         """Logits and class shares, each of shape (examples, classes)."""
@@ -80,91 +82,46 @@ class Problem:
             )
         return classes_last(logits), class_targets(keras.tree.flatten(self.y)[0], logits)
 
-    def rival(self, rank: Tensor) -> Tensor:
-        """For each example, the wrong class that comes `rank` places after the likeliest."""
-        logits, targets = self.classes(self.scores(self.region.center))
-        order = ops.argsort(losses.FAR * targets - logits, axis=1)
-        return ops.cast(ops.take_along_axis(order, rank[:, None], axis=1)[:, 0], "int32")
+    def wrong_classes(self) -> Tensor:
+        """For each example, the likeliest first."""
+        logits, labels = self.classes(self.scores(self.region.center))
+        return ops.cast(ops.argsort(losses.FAR * labels - logits, axis=1)[:, :-1], "int32")
 
-    def attempt(self, point: Point, key: Tensor, loss: OnLogits | None = None) -> Trial:
-        return Trial(point, *self._judge(self.scores(point, key), loss))
+    def attempt(self, point: Point, key: Key) -> Trial:
+        return Trial(point, *self._judge(self.scores(point, key)))
 
-    def attempt_with_gradient(
-        self, point: Point, key: Tensor, loss: OnLogits | None = None
-    ) -> Trial:
+    def attempt_with_gradient(self, point: Point, key: Key) -> Trial:
         def objective(point: Point) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-            scores = self.scores(point, key)
-            value, fooled = self._judge(scores, loss)
-            return value * self._loss_scale(value), (value, fooled)
+            loss, fooled = self._judge(self.scores(point, key))
+            if not self._in_float16:
+                return loss, (loss, fooled)
+            # Float16 would flush a small loss's gradient to zero; its length does not matter.
+            return 16 * loss / ops.stop_gradient(ops.clip(abs(loss), 1e-6, 1.0)) ** 0.5, (
+                loss,
+                fooled,
+            )
 
-        _, (value, fooled), gradient = backend.gradient(objective, point)
-        return Trial(point, value, fooled, gradient)
+        _, (loss, fooled), gradient = backend.gradient(objective, point)
+        return Trial(point, loss, fooled, gradient)
 
-    def _loss_scale(self, value: Tensor) -> Tensor:
-        """Float16 would flush a small loss's gradient to zero; its length does not matter."""
-        if not self._in_float16:
-            return 1.0
-        return ops.stop_gradient(1 / ops.clip(ops.abs(value), 1e-6, 1.0)) ** 0.5 * 16
+    def confirmed(self, worst: Trial, key: Key) -> Trial:
+        """A break that only the reduced precision shows is none, and its row goes on."""
+        if self.attack.precision is None:
+            return worst
+        _, fooled = self._judge(self.scores(worst.point, key, self.exact))
+        return worst._replace(fooled=worst.fooled & fooled)
 
-    def _judge(self, scores: Scores, loss: OnLogits | None) -> tuple[Tensor, Tensor]:
-        value = self.loss(self.y, scores) if loss is None else loss(*self.classes(scores))
-        if self.keep_worst and isinstance(self.loss, losses.HeadLoss):
-            fooled = self.loss.fooled(self.y, scores, self.targeted)
+    def _judge(self, scores: Scores) -> tuple[Tensor, Tensor]:
+        attack = self.attack
+        if self.target is None:
+            loss = self.loss(self.y, scores)
         else:
-            fooled = ops.zeros_like(value, "bool")
-        return (-value if self.targeted else value), fooled
-
-    def begin(self, point: Point, **others: Tree) -> State:
-        zeros = rows.zeros(point)
-        state = {"point": point, "had_gradient": zeros > 0, **others}
-        if self.keep_worst:
-            state |= {"worst": self.region.center, "loss": zeros - losses.FAR, "fooled": zeros > 0}
-            state["had_nan"] = zeros > 0
+            is_dlr = (attack.loss or attack.default_loss) == "dlr"
+            loss = (losses.targeted_dlr if is_dlr else losses.lead)(
+                *self.classes(scores), self.target
+            )
+        if self.keeps_worst and isinstance(self.loss, heads.HeadLoss):
+            fooled = self.loss.fooled(self.y, scores, attack.targeted)
         else:
-            state["gradient"] = point
-        return state
-
-    def record(self, state: State, trial: Trial) -> State:
-        """Keeps the more harmful of the trial and the record: a fooling point, then a high loss."""
-        if not self.keep_worst:
-            return state
-        worse = ops.where(
-            trial.fooled == state["fooled"], trial.loss >= state["loss"], trial.fooled
-        )
-        new = {"worst": trial.point, "loss": trial.loss, "fooled": trial.fooled}
-        return state | rows.where(worse, new, {name: state[name] for name in new})
-
-    def digest(self, state: State, trial: Trial) -> tuple[State, Trial]:
-        """Notes what was wrong with the trial's gradient, and makes it fit to follow."""
-        if trial.gradient is None:
-            return state, trial
-        # A NaN says nothing of the way to go; an overflow still has a sign.
-        gradient = [ops.where(each == each, each, 0.0) for each in trial.gradient]
-        if not self.region.balls[0].is_box or self.keep_worst:
-            gradient = [ops.clip(each, -1e30, 1e30) for each in gradient]
-        if self.keep_worst:
-            had_nan = ops.isnan(sum(rows.total(each) for each in trial.gradient))
-            seen = {"had_gradient": self.has(gradient), "had_nan": had_nan}
-            state = state | {name: state[name] | seen[name] for name in seen}
-        else:
-            state = state | {"gradient": gradient}  # training looks only at the last
-        return state, trial._replace(gradient=gradient)
-
-    def has(self, gradient: Point) -> Tensor:
-        """Whether each example has a gradient on features that may change."""
-        balls = self.region.balls
-        has = [rows.any_of((each != 0) & (ball.mask > 0)) for each, ball in zip(gradient, balls)]
-        if self.strict:  # an input with no budget needs none
-            has = [each | ~rows.any_of(ball.high > ball.low) for each, ball in zip(has, balls)]
-        return (ops.all if self.strict else ops.any)(ops.stack(has), axis=0)
-
-    def for_moves(self) -> "Problem":
-        """A copy with no model and no tensor, to be given a region and settings."""
-        other = Problem.__new__(Problem)
-        other.strict, other.keep_worst = self.strict, self.keep_worst
-        return other
-
-
-def is_large(point: Point) -> bool:
-    shapes = [tuple(each.shape)[1:] for each in point]
-    return all(None not in each for each in shapes) and sum(map(math.prod, shapes)) >= 256
+            fooled = ops.zeros_like(loss, "bool")
+        return (-loss if attack.targeted else loss), fooled

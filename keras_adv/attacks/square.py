@@ -1,21 +1,29 @@
 """The Square attack (Andriushchenko et al., 2020): random search, with no gradients."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, Unpack
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_adv import arguments, backend, rows
-from keras_adv.attacks.iterative import IterativeAttack
-from keras_adv.attacks.problem import Problem, State, Trial
-from keras_adv.backend import Tensor
-from keras_adv.norms import TINY
-from keras_adv.threat import Ball
+from keras_adv import arguments
+from keras_adv.arrays import rows
+from keras_adv.attacks.base import Shared
+from keras_adv.attacks.iterative import Feedback, IterativeAttack
+from keras_adv.attacks.problem import Trial, keep_worst
+from keras_adv.backend import Key, Tensor, backend
+from keras_adv.scores.losses import FAR
+from keras_adv.threats.balls import TINY, Ball
+from keras_adv.threats.threat import ByFeature
 
 # The share of the image that a square covers halves after each of these queries.
 HALVINGS = np.array([10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000], "int32")
+
+
+class State(NamedTuple):
+    x: Tensor
+    best: Trial
 
 
 class Canvas:
@@ -40,7 +48,7 @@ class Canvas:
         image = ops.transpose(image, (0, 3, 1, 2)) if self.channels_first else image
         return ops.reshape(image, ops.shape(self.ball.center))
 
-    def signs(self, key: Tensor, height: int = 1, width: int = 1) -> Tensor:
+    def signs(self, key: Key, height: int = 1, width: int = 1) -> Tensor:
         noise = backend.uniform(key, (self.count, height, width, self.channels))
         return 1 - 2 * ops.cast(noise < 0.5, "float32")
 
@@ -51,7 +59,7 @@ class Canvas:
             for full in (self.height, self.width)
         ]
 
-    def window(self, key: Tensor, sides: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+    def window(self, key: Key, sides: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
         """A random window in each image: its mask, and each pixel's row and column within it."""
         corner = backend.uniform(key, (2, self.count, 1, 1, 1))
         row = _coordinates(self.height, 1) - ops.floor(corner[0] * (self.height - sides[0] + 1))
@@ -85,7 +93,7 @@ def _dipole(row: Tensor, column: Tensor, sides: list[Any], turned: Tensor, most:
 
 
 @keras.saving.register_keras_serializable("keras_adv")
-class Square(IterativeAttack):
+class Square(IterativeAttack[State]):
     """Changes a random square of the input at each query, and keeps what raises the loss.
 
     It takes no gradients, so it breaks models that only hide theirs.
@@ -94,87 +102,71 @@ class Square(IterativeAttack):
         epsilon: The budget, in the units of the model's input.
         queries: Forward passes for each example in a run.
         first_share: The share of the input that the first squares cover.
-        restarts: How many runs to take the worst of.
-        targets: If not 0, aims at this many of the likeliest wrong classes in turn.
-        **kwargs: The keywords of `Attack`.
+        restarts, targets: As for `IterativeAttack`.
+        **shared: The keywords of `Attack`.
+
+    Example:
+        >>> attack = ka.Square(0.1, queries=1000)
     """
 
     norms = ("inf", 2)
     uses_gradients = False
-    traced_options = ("first_share", "targets")
+    label = property(lambda self: "Square-T" if self.targets else "Square")
 
     def __init__(
         self,
-        epsilon: Any,
+        epsilon: ByFeature,
         *,
         queries: int = 5000,
         first_share: float = 0.8,
         restarts: int = 1,
         targets: int = 0,
-        **kwargs: Any,
+        **shared: Unpack[Shared],
     ) -> None:
-        super().__init__(epsilon, **kwargs)
-        self.steps = self.queries = arguments.check_count("queries", queries)
-        self.restarts = arguments.check_count("restarts", restarts)
+        queries = arguments.check_count("queries", queries)
+        super().__init__(epsilon, steps=queries, restarts=restarts, targets=targets, **shared)
         if not 0 < first_share <= 1:
             raise ValueError(f"Expected `first_share` in (0, 1]. Received: {first_share!r}")
-        self.first_share = first_share
-        self.targets = targets and arguments.check_count("targets", targets)
-        if targets and (self.targeted or self.loss is not None):
-            raise ValueError("With `targets`, leave out `targeted` and `loss`.")
+        self.queries, self.first_share = queries, first_share
 
-    @property
-    def label(self) -> str:
-        return "Square-T" if self.targets else "Square"
+    def start(self, ball: Ball, key: Key) -> State:
+        x = (self._stripes if self.norm == "inf" else self._tiles)(Canvas(ball), key)
+        return State(x, Trial([x], rows.zeros(x) - FAR, rows.zeros(x) > 0))
 
-    def start(self, problem: Problem, key: Tensor, rank: Tensor) -> State:
-        point = []
-        for index, ball in enumerate(problem.region.balls):
-            draw = self._stripes if ball.is_box else self._tiles
-            point.append(draw(Canvas(ball), backend.fold(key, index)))
-        return problem.begin(point) | ({"rival": problem.rival(rank)} if self.targets else {})
-
-    def move(
-        self, problem: Problem, state: State, trial: Trial, index: Tensor, key: Tensor
-    ) -> State:
-        state = problem.record(state, trial)
-        halvings = ops.sum(ops.cast(index > ops.convert_to_tensor(HALVINGS), "float32"))
+    def step(self, ball: Ball, state: State, feedback: Feedback) -> State:
+        best = keep_worst(state.best, Trial([state.x], feedback.loss, feedback.fooled))
+        halvings = ops.sum(ops.cast(feedback.index > ops.convert_to_tensor(HALVINGS), "float32"))
+        change = self._repaint if self.norm == "inf" else self._move_mass
         share = self.first_share / 2**halvings
-        point = []
-        for number, (ball, best) in enumerate(zip(problem.region.balls, state["worst"])):
-            change = self._repaint if ball.is_box else self._move_mass
-            point.append(change(Canvas(ball), best, share, backend.fold(key, 100 + number)))
-        return state | {"point": point}
+        return State(change(Canvas(ball), best.point[0], share, feedback.key), best)
 
-    def _stripes(self, canvas: Canvas, key: Tensor) -> Tensor:
+    def _stripes(self, canvas: Canvas, key: Key) -> Tensor:
         low, high = canvas.image(canvas.ball.low), canvas.image(canvas.ball.high)
         return canvas.restore(ops.where(canvas.signs(key, 1, canvas.width) > 0, high, low))
 
-    def _repaint(self, canvas: Canvas, best: Tensor, share: Tensor, key: Tensor) -> Tensor:
+    def _repaint(self, canvas: Canvas, best: Tensor, share: Tensor, key: Key) -> Tensor:
         low, high, best = map(canvas.image, (canvas.ball.low, canvas.ball.high, best))
-        inside, _, _ = canvas.window(key, canvas.sides(share, least=1))
-        signs = canvas.signs(backend.fold(key, 0))
+        keys = backend.split(key, 2)
+        inside, signs = canvas.window(keys[0], canvas.sides(share, 1))[0], canvas.signs(keys[1])
         # A query that changes nothing is wasted: if these signs are there already, flip them.
         changes = rows.any_of(inside & (best != ops.where(signs > 0, high, low)))
         rise = (signs > 0) == rows.spread(changes, signs)
         return canvas.restore(ops.where(inside, ops.where(rise, high, low), best))
 
-    def _tiles(self, canvas: Canvas, key: Tensor) -> Tensor:
-        sizes = canvas.height, canvas.width
+    def _tiles(self, canvas: Canvas, key: Key) -> Tensor:
+        sizes, keys = (canvas.height, canvas.width), backend.split(key, 2)
         sides = [max(size // 5, 1) for size in sizes]
         row, column = _coordinates(sizes[0], 1) % sides[0], _coordinates(sizes[1], 2) % sides[1]
-        turned = canvas.signs(backend.fold(key, 0))[..., :1] > 0
-        signs = canvas.signs(key, *(-(-size // side) for size, side in zip(sizes, sides)))
+        turned = canvas.signs(keys[0])[..., :1] > 0
+        signs = canvas.signs(keys[1], *(-(-size // side) for size, side in zip(sizes, sides)))
         for axis, (size, side) in enumerate(zip(sizes, sides), start=1):
             signs = ops.take(signs, np.arange(size, dtype="int32") // side, axis=axis)
-        tiles = signs * _dipole(
-            row, column, [ops.array(s, "float32") for s in sides], turned, max(sizes)
-        )
-        return self._on_sphere(canvas, tiles)
+        shape = _dipole(row, column, [ops.array(s, "float32") for s in sides], turned, max(sizes))
+        return self._on_sphere(canvas, signs * shape)
 
-    def _move_mass(self, canvas: Canvas, best: Tensor, share: Tensor, key: Tensor) -> Tensor:
+    def _move_mass(self, canvas: Canvas, best: Tensor, share: Tensor, key: Key) -> Tensor:
         """Moves the noise of one window into another, with whatever budget is unused."""
-        ball, keys = canvas.ball, [backend.fold(key, number) for number in range(4)]
+        ball, keys = canvas.ball, backend.split(key, 4)
         offset, sides = canvas.image(best - ball.center), canvas.sides(share, least=3)
         inside, row, column = canvas.window(keys[0], sides)
         either = inside | canvas.window(keys[1], sides)[0]
@@ -185,12 +177,12 @@ class Square(IterativeAttack):
             image = ops.where(inside, image, 0.0)
             return image / ops.maximum(_channel_length(image), TINY)
 
-        unused = ops.relu(ball.epsilon**2 - ball.norm.length(offset) ** 2) / canvas.channels
+        unused = ops.relu(ball.epsilon**2 - ball.length(offset) ** 2) / canvas.channels
         budget = ops.sqrt(_channel_length(ops.where(either, offset, 0.0)) ** 2 + unused)
         new = budget * unit(canvas.signs(keys[3]) * unit(shape) + unit(offset))
         return self._on_sphere(canvas, ops.where(either, new, offset))
 
     def _on_sphere(self, canvas: Canvas, offset: Tensor) -> Tensor:
         ball = canvas.ball
-        offset = ball.norm.unit(canvas.restore(offset) * ball.mask)
+        offset = ball.unit(canvas.restore(offset) * ball.mask)
         return ops.clip(ball.center + ball.epsilon * offset, ball.low, ball.high)

@@ -107,7 +107,7 @@ def _attacks(args: argparse.Namespace) -> list[Attack]:
 
 
 def _show(report: PhotoReport, class_names: Sequence[str], console: Console) -> None:
-    from keras_adv.plots import format_epsilon
+    from keras_adv.plots.images import format_epsilon
 
     def say(text: str) -> None:
         console.print(text, soft_wrap=True)

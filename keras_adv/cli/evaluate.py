@@ -9,8 +9,8 @@ from typing import Any
 from keras_adv import files
 from keras_adv.cli import arguments, memory, tables
 from keras_adv.cli.arguments import fraction, positive, whole
-from keras_adv.evaluation.report import Report
-from keras_adv.training import assessment, gate, model_files, runs
+from keras_adv.evaluation.report import Report, versions
+from keras_adv.runs import assessment, folders, gate, model_files
 
 
 def _share(text: str) -> float:
@@ -72,7 +72,7 @@ def _check_outputs(paths: list[Path]) -> None:
     for path in paths:
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"Cannot write {path}: expected a file in a folder that exists.")
-        if path.suffix in (*model_files.SUFFIXES, ".npz") or path.name == runs.RUN:
+        if path.suffix in (*model_files.SUFFIXES, ".npz") or path.name == folders.RUN:
             raise ValueError(f"Will not write a report over {path}.")
     if len({path.resolve() for path in paths}) < len(paths):
         raise ValueError(f"--json and --html need a file each. Received: {paths[0]} for both")
@@ -102,7 +102,7 @@ def _write(reports: list[Report], json_path: Path, html_path: Path | None) -> No
             "The table's two figures are points of the curve. The others are estimates from up to "
             f"{assessment.CURVE_EXAMPLES} images on each side of epsilon."
         )
-        files.write_text(html_path, page.render(reports, note))
+        files.write_text(html_path, page.render(reports, versions(), note))
 
 
 def _gate(reports: list[Report], least: float) -> int:

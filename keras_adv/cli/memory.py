@@ -6,7 +6,7 @@ import platform
 
 import keras
 
-from keras_adv import backend
+from keras_adv.backend import backend
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 

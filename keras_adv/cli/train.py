@@ -8,8 +8,8 @@ from pathlib import Path
 
 from keras_adv.cli import arguments, memory, tables
 from keras_adv.cli.arguments import fraction, positive, whole
-from keras_adv.training import architectures, cluster, recipes
-from keras_adv.training.trainer import Training
+from keras_adv.runs import architectures, cluster, recipes
+from keras_adv.runs.trainer import Training
 
 _KNOBS = ("ratio", "multiplier", "beta")
 

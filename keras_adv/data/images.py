@@ -25,14 +25,20 @@ ImageFile = str | PathLike[str] | bytes  # a path, or the contents of a file
 def read_image(
     path: ImageFile, shape: OpenShape | None = None, *, like_keras: bool = False
 ) -> np.ndarray:
-    """One upright image as float32 `(height, width, channels)` in [0, 1].
+    """Reads one image, turned upright. Transparency shows white.
 
-    With `shape` it is stretched to that size and made grey (1 channel) or RGB (3). Without, it
-    keeps its size and is grey only if the file is. Transparency shows white.
+    Args:
+        path: An image file, or its contents.
+        shape: The size to stretch it to, with 1 channel for grey or 3 for RGB. By default it keeps
+            its size, and is grey only if the file is.
+        like_keras: Gives the pixels of `keras.utils.image_dataset_from_directory`, over 255: not
+            turned upright, not smoothed when shrunk, with transparency dropped or as a channel.
 
-    With `like_keras` the pixels are those of `keras.utils.image_dataset_from_directory`, over
-    255: not turned upright, not smoothed when shrunk, and with transparency dropped or as a
-    fourth channel.
+    Returns:
+        Float32 pixels in [0, 1], of shape `(height, width, channels)`.
+
+    Example:
+        >>> image = ka.data.read_image("photo.png", (28, 28, 1))
     """
     shape = open_shape("shape", shape)
     _check_channels(shape, like_keras)

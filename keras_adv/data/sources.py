@@ -21,12 +21,20 @@ def load(
     image_shape: OpenShape | None = None,
     like_keras: bool = False,
 ) -> ImageData:
-    """Loads "sample", a TFDS name, an IDX folder, an `.npz` file or a folder of class folders.
+    """Loads labelled images.
 
-    `class_names` and `image_shape` are those of the model that the data is for. Labels follow
-    its class order and image files are converted to its shape; arrays must have it already.
-    `like_keras` is for a model trained through `keras.utils.image_dataset_from_directory`: class
-    folders are sorted, and image files decoded and resized, as it does by default.
+    Args:
+        source: "sample", a TFDS name, an IDX folder, an `.npz` file or a folder of class folders.
+        class_names, image_shape: Those of the model that the data is for. Labels follow its class
+            order and image files are converted to its shape; arrays must have it already.
+        like_keras: For a model trained through `keras.utils.image_dataset_from_directory`: class
+            folders are sorted, and image files decoded and resized, as it does by default.
+
+    Returns:
+        The class names, and a training and a test part.
+
+    Example:
+        >>> images = ka.data.load("sample").test.images(range(8))
     """
     path = Path(source).expanduser().resolve()
     shape = open_shape("image_shape", image_shape)

@@ -8,12 +8,15 @@ from collections.abc import Iterable, Iterator
 import keras
 import numpy as np
 
-from keras_adv import batches, gradient_test
+from keras_adv.arrays import batches
 from keras_adv.attacks.apgd import APGD
-from keras_adv.attacks.contest import DRAWS, REPEATS, Contest, Judge
-from keras_adv.attacks.ensembles import TARGETS
 from keras_adv.backend import Tree
-from keras_adv.threat import Threat, attacked, with_attacked
+from keras_adv.evaluation.ensembles import TARGETS
+from keras_adv.evaluation.predictor import REPEATS
+from keras_adv.evaluation.verdicts import DRAWS, Log, Verdicts
+from keras_adv.scores import gradient_test
+from keras_adv.threats.inputs import perturbable, with_perturbed
+from keras_adv.threats.threat import Threat
 
 NEGLIGIBLE_BUDGET = 2.5e-4  # of the range, for each feature: a sixteenth of a grey level
 USE_CASCADE = "Trust the figure only from `Cascade` or `AutoAttack`, and as an upper bound."
@@ -21,7 +24,11 @@ USE_CASCADE = "Trust the figure only from `Cascade` or `AutoAttack`, and as an u
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`code` is stable, for programs; `cause` and `advice` are for people."""
+    """`code` is stable, for programs; `cause` and `advice` are for people.
+
+    Example:
+        >>> codes = [each.code for each in report.findings]
+    """
 
     code: str
     cause: str
@@ -31,8 +38,8 @@ class Finding:
         return f"{self.cause} {self.advice}"
 
 
-def of_stages(judge: Judge) -> Iterator[Finding]:
-    stages = judge.stages
+def of_stages(log: Log, is_random: bool) -> Iterator[Finding]:
+    stages = log.stages
     with_gradients = [s for s in stages.values() if s.kind in ("gradient", "one step") and s.tried]
     if blind := [s for s in with_gradients if s.blind > 0.01 * s.tried]:
         yield Finding(
@@ -48,10 +55,10 @@ def of_stages(judge: Judge) -> Iterator[Finding]:
             "The gradient held NaN, which hides the way to an attack.",
             f"Look for a root, logarithm or division at zero in the model. {USE_CASCADE}",
         )
-    if judge.misled > gradient_test.MOST_FAILING * judge.tested and not blind:
+    if log.misled > gradient_test.MOST_FAILING * log.tested and not blind:
         yield Finding(
             "false_gradients",
-            f"On {judge.misled} of {judge.tested} examples that were tested, {gradient_test.CAUSE}",
+            f"On {log.misled} of {log.tested} examples that were tested, {gradient_test.CAUSE}",
             "Trust the figure only from `Cascade`, which then uses finite differences, and as an "
             "upper bound.",
         )
@@ -78,7 +85,7 @@ def of_stages(judge: Judge) -> Iterator[Finding]:
             "back before they were judged.",
             "End its `perturb` with `self.threat.around(x).project(...)`.",
         )
-    if judge.is_random:
+    if is_random:
         yield Finding(
             "random_model",
             f"The model is random at inference. Gradients were averaged over {DRAWS} runs, and an "
@@ -115,7 +122,7 @@ def of_predictions(y: np.ndarray, predicted: np.ndarray, classes: int) -> Iterat
 
 def of_budget(threat: Threat, x: Tree) -> Iterator[Finding]:
     shares = []
-    for data, limits in zip(attacked(x), threat.limits(x)):
+    for data, limits in zip(perturbable(x), threat.limits(x)):
         features = math.prod(data.shape[1:]) ** (1 / float(threat.norm))
         # With no bounds, each column or channel has the range that the data gives it.
         seen = np.ptp(data.reshape(-1, data.shape[-1] if data.ndim > 1 else 1), axis=0)
@@ -141,30 +148,33 @@ def of_budget(threat: Threat, x: Tree) -> Iterator[Finding]:
         )
 
 
-def of_huge_budget(contest: Contest, threat: Threat) -> Iterator[Finding]:
+def of_huge_budget(verdicts: Verdicts, threat: Threat) -> Iterator[Finding]:
     """With the whole range to play with, a gradient attack should break every example."""
-    judge, rows = contest.judge, contest.survivors[: min(32, contest.judge.batch_size)]
-    x = batches.take(contest.x, rows)
+    predictor, rows = (
+        verdicts.predictor,
+        verdicts.survivors[: min(32, verdicts.predictor.batch_size)],
+    )
+    x = batches.take(verdicts.x, rows)
     limits = threat.limits(x)
     all_may_move = all(np.all(each.mask * each.epsilon > 0) for each in limits)
     if len(rows) < 4 or not all_may_move or len(limits) < len(keras.tree.flatten(x)):
         return
     norm = 2 if threat.norm == 2 else "inf"
     epsilons = []
-    for data, each in zip(attacked(contest.x), limits):
+    for data, each in zip(perturbable(verdicts.x), limits):
         width = np.max(each.high - each.low)
         width = width if np.isfinite(width) else 10 * max(np.ptp(data), np.max(each.epsilon))
         epsilons.append(float(width * math.prod(data.shape[1:]) ** (1 / float(norm))))
     attack = APGD(
-        with_attacked(x, epsilons),
+        with_perturbed(x, epsilons),
         norm=norm,
         bounds=threat.bounds,
-        outputs=judge.outputs,
+        outputs=predictor.outputs,
         steps=20,
         targets=TARGETS,
         loss="margin",
     )
-    probe = Contest(judge.apart(), x, contest.y[rows])
+    probe = Verdicts(predictor, Log(), x, verdicts.y[rows])
     probe.run(attack)
     if len(probe.survivors) > max(1, 0.1 * len(rows)):
         yield Finding(

@@ -12,10 +12,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adv import backend, files
-from keras_adv.backend import Tree
+from keras_adv import files
+from keras_adv.backend import Tree, backend
 from keras_adv.evaluation.findings import Finding
-from keras_adv.threat import Threat
+from keras_adv.threats.threat import Threat
 
 FORMAT = 1
 
@@ -26,7 +26,7 @@ def versions() -> dict[str, str]:
     return {
         "keras_adv": __version__,
         "keras": keras.__version__,
-        "backend": f"{backend.NAME} {backend.version()}",
+        "backend": backend.version(),
         "numpy": metadata.version("numpy"),
         "python": platform.python_version(),
     }
@@ -36,9 +36,8 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
     """The 95% Wilson score interval."""
     z2 = 1.959964**2 / count
     half = math.sqrt(z2 * share * (1 - share) + z2**2 / 4)
-    return max((share + z2 / 2 - half) / (1 + z2), 0.0), min(
-        (share + z2 / 2 + half) / (1 + z2), 1.0
-    )
+    middle = share + z2 / 2
+    return max((middle - half) / (1 + z2), 0.0), min((middle + half) / (1 + z2), 1.0)
 
 
 @dataclasses.dataclass
@@ -62,6 +61,9 @@ class Report:
         stages: For each attack in turn, its name and the robust accuracy after it.
         notes: What was done differently for this model, and is no cause for doubt.
         curve_findings: Reasons to doubt the points of `curve` at other budgets.
+
+    Example:
+        >>> report.to_json("report.json")
     """
 
     attack: str
@@ -113,6 +115,7 @@ class Report:
         return names[label] if 0 <= label < len(names) else "no answer" if label < 0 else str(label)
 
     def to_dict(self) -> dict[str, Any]:
+        """What `to_json` writes."""
         return {
             "format": FORMAT,
             "model": self.name,
@@ -133,13 +136,14 @@ class Report:
         }
 
     def to_json(self, path: str | os.PathLike[str]) -> None:
+        """The figures and each example's verdict, with no inputs."""
         files.write_text(Path(path), json.dumps(self.to_dict(), indent=2) + "\n")
 
     def to_html(self, path: str | os.PathLike[str]) -> None:
         """One page that needs no other file."""
         from keras_adv.evaluation import page  # Matplotlib is slow to load
 
-        files.write_text(Path(path), page.render([self]))
+        files.write_text(Path(path), page.render([self], versions()))
 
     def __repr__(self) -> str:
         low, high = self.interval

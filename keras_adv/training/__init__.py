@@ -1,1 +1,1 @@
-"""What `train.py` does: recipes, architectures, run folders."""
+"""`AdversarialModel`, and its objectives, metrics and callbacks."""

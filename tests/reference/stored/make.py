@@ -11,10 +11,10 @@ from pathlib import Path
 import keras
 import numpy as np
 from helpers import SPARSE, Net, fit, mlp, table
+from keras_adv.training.keeper import Keeper
 
 import keras_adv as ka
 from keras_adv import cli, data
-from keras_adv.training.keeper import Keeper
 
 assert ka.__version__ == "0.3.0"
 OLD, FOLDER = Path(ka.__file__).parents[1], Path(sys.argv[1]).resolve()

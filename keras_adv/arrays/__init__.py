@@ -1,0 +1,1 @@
+"""Batches of tensors, and NumPy data on its way to becoming them."""
