@@ -2,17 +2,28 @@
 
 import contextlib
 import os
+import runpy
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 
 def main(*command: str) -> int:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     _fill_closed_streams()
+    argv = [*command, *sys.argv[1:]]
+    if not (argv and argv[0].startswith("--v")):  # only the package knows its version
+        # Run as a file, since importing the package takes seconds to load Keras.
+        flags = Path(__file__).with_name("keras_adv") / "cli" / "flags.py"
+        try:
+            runpy.run_path(str(flags))["parse"](argv, "")
+        except ValueError as error:
+            print(f"error: {' '.join(str(error).split())}", file=sys.stderr)
+            return 2
     with _loading():
         from keras_adv import cli
-    return cli.main([*command, *sys.argv[1:]])
+    return cli.main(argv)
 
 
 def _fill_closed_streams() -> None:

@@ -29,9 +29,8 @@ def in_batches(step, x, y, batch):
 class Stopwatch(keras.callbacks.Callback):
     """Times the batches of a `fit`, like the peers' loops: without Keras's set-up."""
 
-    def on_train_batch_begin(self, batch, logs=None):
-        if batch == 0:
-            self.start = time.perf_counter()
+    def on_epoch_begin(self, epoch, logs=None):
+        self.start = time.perf_counter()
 
     def on_epoch_end(self, epoch, logs=None):
         float(logs["loss"])  # waits for the device

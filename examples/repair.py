@@ -13,7 +13,7 @@ import numpy as np
 
 import keras_adv as ka
 from keras_adv import photo, scores
-from keras_adv.cli.arguments import fraction
+from keras_adv.cli.flags import fraction
 from keras_adv.scores.outputs import classes_last
 
 

@@ -12,6 +12,7 @@ from keras_adv.attacks.iterative import IterativeAttack
 from keras_adv.attacks.noise import OptimizedNoise, RandomNoise
 from keras_adv.attacks.pgd import PGD
 from keras_adv.attacks.square import Square
+from keras_adv.attacks.warm import WarmPGD
 from keras_adv.evaluation.cascade import Cascade
 from keras_adv.evaluation.ensembles import AutoAttack
 from keras_adv.evaluation.evaluate import evaluate, robustness_curve
@@ -55,6 +56,7 @@ __all__ = [
     "Report",
     "Square",
     "Threat",
+    "WarmPGD",
     "backend",
     "callbacks",
     "data",

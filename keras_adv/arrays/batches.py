@@ -71,14 +71,18 @@ def take(data: Tree, index: Any) -> Tree:
 
 
 def absorb(best: Tree, rows: np.ndarray, new: Tree, merged: Callable[..., Tree]) -> None:
-    """Puts `merged(old, new, np.where)` in these rows of `best`. A row may come several times."""
+    """Puts `merged(old, new, where)` in these rows of `best`. A row may come several times."""
     left = np.arange(len(rows))
     while len(left):
         first = np.unique(rows[left], return_index=True)[1]
         now, left = left[first], np.delete(left, first)
-        result = merged(take(best, rows[now]), take(new, now), np.where)
+        result = merged(take(best, rows[now]), take(new, now), _where)
         for whole, part in zip(keras.tree.flatten(best), keras.tree.flatten(result)):
             whole[rows[now]] = part
+
+
+def _where(chosen: np.ndarray, first: Tree, second: Tree) -> Tree:
+    return rows.each(lambda a, b: np.where(rows.spread(chosen, a), a, b), first, second)
 
 
 def as_tensors(data: Tree) -> Tree:

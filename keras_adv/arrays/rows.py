@@ -6,7 +6,7 @@ from collections.abc import Callable
 import keras
 from keras import ops
 
-from keras_adv.backend import Tensor, Tree
+from keras_adv.backend import Tensor, Tree, backend
 
 
 def count(batch: Tree) -> int | Tensor:
@@ -46,7 +46,7 @@ def spread(values: Tensor, like: Tensor) -> Tensor:
 
 def where(chosen: Tensor, first: Tree, second: Tree) -> Tree:
     """The chosen rows of `first` and the other rows of `second`."""
-    return keras.tree.map_structure(lambda a, b: ops.where(spread(chosen, a), a, b), first, second)
+    return keras.tree.map_structure(lambda a, b: backend.select_rows(chosen, a, b), first, second)
 
 
 def each(function: Callable[..., Tensor], *batches: Tree) -> Tree:

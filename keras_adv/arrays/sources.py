@@ -1,5 +1,6 @@
 """Arrays or a dataset, as Keras takes them, in blocks of examples of one shape."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from keras import ops
 
 from keras_adv import arguments, columns
 from keras_adv.arrays import batches, rows
-from keras_adv.backend import Tree
+from keras_adv.backend import Tree, internals
 
 Data = Tree | Iterable[Tree]  # arrays, frames, or a dataset of batches as `fit` takes it
 KERAS_BATCH_SIZE = 32  # what `steps` counts in arrays, by default
@@ -86,6 +87,24 @@ class Source:
                 if sum(values.values()) > MOST_WAITING_BLOCKS * batches.BLOCK_VALUES:
                     yield _joined(waiting.pop(max(values, key=values.__getitem__)))
         yield from map(_joined, waiting.values())
+
+
+def glimpse(x: Any, steps: int | None) -> tuple[Any, Tree, int | None]:
+    """Data as `fit` takes it, with nothing used up; some of its inputs; its rows, if known."""
+    if _is_arrays(x):
+        return x, x, batches.length(x)
+    # A look at a `tf.data` pipeline of unknown length might use up a generator within it.
+    if hasattr(x, "element_spec") and int(getattr(x, "cardinality", lambda: -2)()) == -2:
+        specs = keras.tree.map_structure(internals.local_spec, x.element_spec)
+        return x, keras.utils.unpack_x_y_sample_weight(specs)[0], None
+    if (batch := next(iter(_batches_of(x, 1)), None)) is None:
+        raise ValueError("The dataset has no examples.")
+    first = keras.utils.unpack_x_y_sample_weight(batch)[0]
+    if isinstance(x, Iterator) and not isinstance(x, Sized):
+        x = (each for each in itertools.chain([batch], x))
+    with contextlib.suppress(TypeError, NotImplementedError):
+        steps = steps or len(x)
+    return x, first, steps and (steps + 1) * batches.length(first)
 
 
 def in_order(parts: list[Tree], places: list[np.ndarray]) -> Tree:

@@ -67,6 +67,7 @@ class IterativeAttack(Attack, Generic[State]):
     returns_last = False  # true of attacks that only climb, whose `perturb` need not look back
     seeks_nearest = False  # true of attacks for which one break may be better than another
     rows_in_a_pass = 1  # that each example takes in a batch
+    length = property(lambda self: self.steps)  # of a run from a fresh start
 
     def __init__(
         self,
@@ -107,7 +108,7 @@ class IterativeAttack(Attack, Generic[State]):
         trial_key, step_key = backend.split(key, 2)
         trial = self.attempt(problem, [each.x for each in states], trial_key)
         given = states, trial, problem.settings, index, step_key
-        return fusion.on_balls(problem, self._plain_key, self.step_all, *given), trial
+        return fusion.on_balls(problem, self.fusion_key, self.step_all, *given), trial
 
     def attempt(self, problem: Problem, point: Point, key: Key) -> Trial:
         attempt = problem.attempt_with_gradient if self.uses_gradients else problem.attempt
@@ -118,7 +119,7 @@ class IterativeAttack(Attack, Generic[State]):
     ) -> list[State]:
         index, keys = when[0], backend.split(when[1], len(balls))
         # A NaN says nothing of the way to go.
-        gradient = [ops.where(g == g, g, 0.0) for g in trial.gradient] or [None] * len(balls)
+        gradient = list(map(backend.without_nan, trial.gradient)) or [None] * len(balls)
         return [
             self.step(ball, state, Feedback(slope, trial.loss, trial.fooled, index, key, setting))
             for ball, state, slope, key, setting in zip(balls, states, gradient, keys, settings)
@@ -145,8 +146,8 @@ class IterativeAttack(Attack, Generic[State]):
         return type(self), self.kind, *(getattr(self, name, None) for name in names)
 
     @property
-    def _plain_key(self) -> Hashable:
-        """`trace_key` if a step holds no object, such as a model, that should not be kept."""
+    def fusion_key(self) -> Hashable:
+        """`trace_key`, unless a step gains nothing by XLA or holds an object, such as a model."""
         is_plain = all(isinstance(each, str | float | int | None) for each in self.trace_key[1:])
         return self.trace_key if is_plain and internals.is_stock(self) else None
 
@@ -158,8 +159,9 @@ class IterativeAttack(Attack, Generic[State]):
     def kind(self) -> str:  # type: ignore[override]
         if self.has_own_perturb or not self.uses_gradients:
             return "other" if self.has_own_perturb else "black box"
-        return "one step" if self.steps == 1 else "gradient"
+        return "one step" if self.length == 1 else "gradient"
 
+    @backend.as_written
     def perturb(self, model: Model, x: Tree, y: Tree = None) -> Tree:
         if (attack := self.for_columns(columns.names_of(x))) is not self:
             return attack.perturb(model, batches.as_tensors(x), y)
@@ -174,20 +176,25 @@ class IterativeAttack(Attack, Generic[State]):
             x, self._solve(view, self.threat.guarded(x, padding.values(view.model)), y)[0]
         )
 
-    def solve(self, view: ModelView, x: Tree, y: Tree) -> tuple[Point, Tensor | None]:
-        return super().solve(view, x, y) if self.has_own_perturb else self._solve(view, x, y)
+    def solve(self, view: ModelView, x: Tree, y: Tree, *more: Tree) -> tuple[Point, Tensor | None]:
+        return super().solve(view, x, y) if self.has_own_perturb else self._solve(view, x, y, *more)
 
-    def _solve(self, view: ModelView, x: Tree, y: Tree) -> tuple[Point, Tensor | None]:
-        tasks.check_target(self.targeted, y)
-        prediction.build(view.model, x)
+    def _solve(self, view: ModelView, *batch: Tree) -> tuple[Point, Tensor | None]:
+        tasks.check_target(self.targeted, batch[1])
+        prediction.build(view.model, batch[0])
         key = backend.next_key(self.seed_generator) if view.key is None else view.key
 
-        def solve() -> tuple[Point, Tensor]:
+        def work(batch: Tree, key: Key) -> tuple[Point, Tensor]:
+            x, y, *more = batch
             problem = Problem(self, view, self.threat.around(x), y, self.settings(x), False)
-            return keras.tree.map_structure(ops.stop_gradient, loop.solve(problem, key))
+            return keras.tree.map_structure(ops.stop_gradient, self.run(problem, key, *more))
 
-        point, had_gradient = fusion.whole(self, view, x, solve)
-        return point, had_gradient if self.uses_gradients else None
+        point, had_gradient = fusion.planned(self, view, batch, key, work)
+        return point, ops.any(had_gradient) if self.uses_gradients else None
+
+    def run(self, problem: Problem, key: Key, *more: Any) -> tuple[Point, Tensor]:
+        """`more` is what was given to `solve` besides, for the problem's rows."""
+        return loop.solve(problem, key)
 
     def for_blocks(self, model: Any, batch_size: int) -> batches.BlockAttack:
         if self.has_own_perturb:

@@ -28,7 +28,7 @@ class Result(NamedTuple):
         zeros = rows.zeros(center)
         return cls(Trial(center, zeros - FAR, zeros > 0), zeros > 0, zeros > 0)
 
-    def merged(self, new: "Result", where: Callable[..., Tensor] = ops.where) -> "Result":
+    def merged(self, new: "Result", where: Callable[..., Tensor] = rows.where) -> "Result":
         worst = keep_worst(self.worst, new.worst, where)
         return Result(worst, self.had_gradient | new.had_gradient, self.had_nan | new.had_nan)
 
@@ -48,9 +48,10 @@ def schedule(attack: Any, wrong_classes: Callable[[], int]) -> np.ndarray:
 
 
 def begin(problem: Problem, rank: Tensor, key: Key) -> Run:
-    attack, balls, target = problem.attack, problem.region.balls, rank
+    attack, target = problem.attack, rank
     if attack.targets:
         target = ops.take_along_axis(problem.wrong_classes(), rank[:, None], axis=1)[:, 0]
+    balls = problem.region.balls
     states = list(map(attack.start, balls, backend.split(key, len(balls))))
     return Run(states, target, Result.blank(problem.region.center))
 
@@ -65,7 +66,7 @@ def proceed(problem: Problem, run: Run, first: Tensor, count: Tensor, key: Key) 
             trial = trial._replace(loss=ops.where(trial.fooled, trial.loss, -FAR))
         return Run(states, run.target, _noted(problem, run.result, trial))
 
-    run = backend.repeat(count, step, run, fusion.unrolls(problem, count))
+    run = fusion.repeat(problem, count, step, run)
     worst = problem.confirmed(run.result.worst, key)
     return run._replace(result=run.result._replace(worst=worst))
 
@@ -73,7 +74,8 @@ def proceed(problem: Problem, run: Run, first: Tensor, count: Tensor, key: Key) 
 def finish(problem: Problem, run: Run, key: Key) -> Result:
     """Tries the point that the last step led to."""
     last = problem.attack.judge(problem.toward(run.target), [each.x for each in run.states], key)
-    return run.result._replace(worst=problem.confirmed(keep_worst(run.result.worst, last), key))
+    result = _noted(problem, run.result, last)
+    return result._replace(worst=problem.confirmed(result.worst, key))
 
 
 def one_run(problem: Problem, rank: Tensor, steps: Tensor, key: Key) -> Result:
@@ -84,33 +86,41 @@ def one_run(problem: Problem, rank: Tensor, steps: Tensor, key: Key) -> Result:
 
 
 def solve(problem: Problem, key: Key) -> tuple[Point, Tensor]:
-    """The whole attack within one graph: its point, and whether any example had a gradient."""
+    """The whole attack within one graph: its point, and which examples had a gradient."""
     attack, center = problem.attack, problem.region.center
     zeros = ops.zeros((rows.count(center),), "int32")
-    if problem.keeps_worst:
-        ranks = schedule(attack, lambda: problem.wrong_classes().shape[1])
+    if not problem.keeps_worst:
+        keys = backend.split(key, 2)
+        return climb(problem, begin(problem, zeros, keys[0]).states, attack.length, keys[1])
+    ranks = schedule(attack, lambda: problem.wrong_classes().shape[1])
 
-        def run(number: Tensor, result: Result) -> Result:
-            rank, run_key = zeros + ops.take(ranks, number), backend.fold_in(key, number)
-            return result.merged(one_run(problem, rank, attack.steps, run_key))
+    def run(number: Tensor, result: Result) -> Result:
+        rank, run_key = zeros + ops.take(ranks, number), backend.fold_in(key, number)
+        return result.merged(one_run(problem, rank, attack.length, run_key))
 
-        result = backend.repeat(len(ranks), run, Result.blank(center))
-        return result.worst.point, ops.any(result.had_gradient)
+    result = backend.repeat(len(ranks), run, Result.blank(center))
+    return result.worst.point, result.had_gradient
 
-    # An attack that only climbs needs no record, and its last gradient stands for them all.
+
+def climb(problem: Problem, states: list[Any], steps: Tensor, key: Key) -> tuple[Point, Tensor]:
+    """An attack that only climbs needs no record, and its last gradient stands for them all."""
+
     def step(index: Tensor, before: tuple[list[Any], Point]) -> tuple[list[Any], Point]:
-        states, trial = attack.advance(problem, before[0], index, backend.fold_in(keys[1], index))
+        states, trial = problem.attack.advance(
+            problem, before[0], index, backend.fold_in(key, index)
+        )
         return states, trial.gradient or before[1]
 
-    keys, unroll = backend.split(key, 2), fusion.unrolls(problem, attack.steps)
-    states = begin(problem, zeros, keys[0]).states
-    states, gradient = backend.repeat(attack.steps, step, (states, center), unroll)
-    return [each.x for each in states], ops.any(_has(problem.region.balls, gradient, False))
+    first = states, problem.region.center
+    states, gradient = fusion.repeat(problem, steps, step, first)
+    return [each.x for each in states], _has(problem.region.balls, gradient)
 
 
 def _noted(problem: Problem, result: Result, trial: Trial) -> Result:
     note = functools.partial(_note, problem.is_strict)
-    return fusion.on_balls(problem, "note", note, result, trial)
+    return fusion.on_balls(
+        problem, problem.attack.fusion_key and ("note", problem.is_strict), note, result, trial
+    )
 
 
 def _note(is_strict: bool, balls: list[Ball], result: Result, trial: Trial) -> Result:
@@ -121,9 +131,10 @@ def _note(is_strict: bool, balls: list[Ball], result: Result, trial: Trial) -> R
     return result.merged(Result(trial._replace(gradient=()), had_gradient, had_nan))
 
 
-def _has(balls: list[Ball], gradient: Point, in_each_input: bool) -> Tensor:
+def _has(balls: list[Ball], gradient: Point, in_each_input: bool = False) -> Tensor:
     """Whether each example has a gradient on features that may change."""
-    has = [rows.any_of(ops.abs(each) * ball.mask > 0) for each, ball in zip(gradient, balls)]
+    sizes = (ops.abs(backend.without_nan(each)) for each in gradient)
+    has = [rows.total(size * ball.mask) > 0 for size, ball in zip(sizes, balls)]
     if in_each_input:  # an input with no budget needs none
-        has = [each | ~rows.any_of(ball.high > ball.low) for each, ball in zip(has, balls)]
+        has = [each | ~ball.has_room for each, ball in zip(has, balls)]
     return (ops.all if in_each_input else ops.any)(ops.stack(has), axis=0)

@@ -1,6 +1,7 @@
 """Projected gradient descent."""
 
-from typing import Unpack
+from collections.abc import Hashable
+from typing import Any, Unpack
 
 import keras
 import numpy as np
@@ -55,23 +56,28 @@ class PGD(IterativeAttack[Iterate]):
         return Iterate(ball.random(key) if self.random_start else ball.center)
 
     def step(self, ball: Ball, state: Iterate, feedback: Feedback) -> Iterate:
-        ascent = ball.ascent if self.steps > 1 else ball.steepest
+        ascent = ball.ascent if self.length > 1 else ball.steepest
         return Iterate(ball.project(state.x + ascent(state.x, feedback.gradient, feedback.setting)))
 
     def settings(self, x: Tree) -> list[Tree]:
-        """The step's size in epsilons, so that it shrinks with a ramped epsilon."""
-        sizes = zip(for_each_input("step_size", self.step_size, x), self._threat.limits(x))
+        return self.step_sizes(self.step_size, self.default_step, x)
+
+    def step_sizes(self, asked: Any, default: float, x: Tree) -> list[Tree]:
+        """In epsilons, so that they shrink with a ramped epsilon."""
+        sizes = zip(for_each_input("step_size", asked, x), self._threat.limits(x))
         return [
-            np.float32(
-                self.default_step if size is None else size / np.maximum(limits.epsilon, 1e-30)
-            )
+            np.float32(default if size is None else size / np.maximum(limits.epsilon, 1e-30))
             for size, limits in sizes
         ]
 
     @property
     def default_step(self) -> float:
         # An L1 step must also outweigh the features that earlier steps chose.
-        return min((10 if self.norm == 1 else 2.5) / self.steps, 1.0)
+        return min((10 if self.norm == 1 else 2.5) / self.length, 1.0)
+
+    @property
+    def fusion_key(self) -> Hashable:
+        return None if self.norm == "inf" else super().fusion_key
 
     @property
     def label(self) -> str:

@@ -27,10 +27,10 @@ class Trial(NamedTuple):
     gradient: Point | tuple[()] = ()
 
 
-def keep_worst(old: Tried, new: Tried, where: Callable[..., Tensor] = ops.where) -> Tried:
+def keep_worst(old: Tried, new: Tried, where: Callable[..., Tree] = rows.where) -> Tried:
     """For each example the more harmful: a point that fools the model, and then a higher loss."""
-    is_worse = where(new.fooled == old.fooled, new.loss >= old.loss, new.fooled)
-    return keras.tree.map_structure(lambda a, b: where(rows.spread(is_worse, a), a, b), new, old)
+    is_worse = (new.fooled & ~old.fooled) | ((new.fooled == old.fooled) & (new.loss >= old.loss))
+    return where(is_worse, new, old)
 
 
 class Problem:

@@ -1,7 +1,6 @@
 """Runs an iterative attack on NumPy data, in compiled pieces and batches of one shape."""
 
 import dataclasses
-import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +12,8 @@ from keras_adv.arrays.sources import in_order
 from keras_adv.attacks import fusion, loop
 from keras_adv.attacks.loop import Result
 from keras_adv.attacks.problem import Problem
-from keras_adv.backend import Tensor, Tree, backend, internals
-from keras_adv.scores import reading, tasks, traces, xla
+from keras_adv.backend import Key, Tensor, Tree, backend, internals
+from keras_adv.scores import reading, tasks, traces
 from keras_adv.scores.view import ModelView
 from keras_adv.threats.balls import Region
 
@@ -27,21 +26,20 @@ class Pieces:
 
     def __init__(self, attack: Any, view: ModelView) -> None:
         def piece(function: Any) -> Callable[..., Tree]:
-            def run(batch: Tree, limits: Tree, settings: Tree, seed: Tensor, *args: Tree) -> Tree:
-                def work() -> Tree:
-                    region = Region(batch[0], attack.norm, limits)
-                    problem = Problem(attack, view, region, batch[1], settings, is_strict=True)
-                    return function(problem, *args, key=backend.key(seed))
+            def run(batch: Tree, limits: Tree, settings: Tree, seed: Tensor, *counts: Tree) -> Tree:
+                def work(batch: Tree, key: Key) -> Tree:
+                    x, y, progress = batch
+                    problem = Problem(
+                        attack, view, Region(x, attack.norm, limits), y, settings, True
+                    )
+                    return function(problem, progress, *counts, key=key)
 
-                return fusion.whole(attack, view, batch[0], work)
+                return fusion.planned(attack, view, batch, backend.key(seed), work)
 
             return traces.compiled(view.model, run)
 
-        self.single_steps = xla.is_slow_in_loop(view.model)
-        self.begin, self.finish, self.one_run = map(piece, (loop.begin, loop.finish, loop.one_run))
-        self.proceed = piece(
-            functools.partial(loop.proceed, count=1) if self.single_steps else loop.proceed
-        )
+        steps = loop.begin, loop.proceed, loop.finish, loop.one_run
+        self.begin, self.proceed, self.finish, self.one_run = map(piece, steps)
 
 
 @dataclasses.dataclass
@@ -64,7 +62,7 @@ class Search:
     def pieces(self, examples: int) -> Pieces:
         """A long `generate` repays code that TensorFlow is slow to compile and never frees."""
         if self._pieces is None:
-            attack, is_long = self.attack, examples * self.attack.steps >= LONG_JOB
+            attack, is_long = self.attack, examples * self.attack.length >= LONG_JOB
             is_lasting = is_long and not self.stop_early and backend.NAME == "tensorflow"
             view = ModelView(self.model, draws=self.draws, judges=True, is_lasting=is_lasting)
             # A user's own code may read what is unknown here.
@@ -111,7 +109,7 @@ class Search:
 
     def once(self, x: Tree, y: Tree, rank: np.ndarray, bar: Any = None, worth: float = 1) -> Result:
         """One run from a fresh start. Each example counts for `worth` on the progress bar."""
-        steps, pieces, size = self.attack.steps, self.pieces(len(rank)), self.batch_size
+        steps, pieces, size = self.attack.length, self.pieces(len(rank)), self.batch_size
         numbers = batches.as_tensors((self.attack.threat.limits(x), self.attack.settings(x)))
         data, alive = batches.split((x, y), size), np.arange(len(rank))
 
@@ -119,10 +117,11 @@ class Search:
             seeds = batches.as_tensors(list(self.random.integers(2**31, size=len(data))))
             shared = batches.as_tensors(counts)
             return [
-                piece(b, *numbers, seed, part, *shared) for b, seed, part in zip(data, seeds, parts)
+                piece((*b, part), *numbers, seed, *shared)
+                for b, seed, part in zip(data, seeds, parts)
             ]
 
-        if not (self.stop_early or pieces.single_steps) and steps <= STEPS_IN_A_CALL:
+        if not self.stop_early and steps <= STEPS_IN_A_CALL:
             results = on_batches(pieces.one_run, batches.split(rank, size), steps)
             batches.advance(bar, worth * len(rank))
             return batches.merge(results, len(rank))
@@ -132,8 +131,7 @@ class Search:
             count = min(
                 steps - done, max(5, done // 2) if self.stop_early else STEPS_IN_A_CALL, 250
             )
-            for span in zip(range(done, done + count)) if pieces.single_steps else [(done, count)]:
-                runs = on_batches(pieces.proceed, runs, *span)
+            runs = on_batches(pieces.proceed, runs, done, count)
             done += count
             batches.advance(bar, worth * len(alive) * count / steps)
             if not self.stop_early or done == steps:

@@ -28,6 +28,8 @@ class Backend:
     turn_off_tf32: Callable[..., None]  # until the `ExitStack` that it is given ends
     key: Callable[..., Key]  # from an integer seed
     fold_in: Callable[..., Key]  # a key unrelated to this one, and to those of other numbers
+    bits: Callable[..., Tensor]  # the same bytes as a float32 tensor's, in int32
+    write_rows: Callable[..., None]  # into a variable at these indices, with no copy of the rest
     uniform: Callable[..., Tensor]  # float32 in [0, 1), from a key and a shape
 
     def version(self) -> str:
@@ -40,6 +42,31 @@ class Backend:
     def fused(self, function: Function) -> Function:
         """Has XLA compile one part of a graph, on a backend that does not compile all of it."""
         return function
+
+    def is_one_cpu(self) -> bool:
+        return self.on_cpu()
+
+    def apart(self, function: Function) -> Function:
+        """Keeps a loop's body in a graph of its own."""
+        return function
+
+    def leaves_cores_idle(self) -> bool:
+        """Whether two branches of the graph being traced would finish sooner than one."""
+        return False
+
+    def as_written(self, function: Function) -> Function:
+        """Keeps AutoGraph from rewriting `function`, and all that it calls, in a user's graph."""
+        return function
+
+    def without_nan(self, x: Tensor) -> Tensor:
+        return ops.where(x == x, x, 0.0)
+
+    def select_rows(self, chosen: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        """The chosen rows of `first`, and the others of `second`, which has the same shape."""
+        return ops.where(chosen[(..., *[None] * (len(first.shape) - 1))], first, second)
+
+    def read_rows(self, variable: keras.Variable, indices: Tensor) -> Tensor:
+        return ops.take(variable.value, indices, axis=0)
 
     def under_xla(self) -> bool:
         return False
@@ -100,6 +127,10 @@ class Backend:
     def xla_refuses(self, function: Function, specs: Tree) -> bool:
         """Whether XLA lacks an operation of `function`, on tensors like `specs`. Nothing is run."""
         return False
+
+    def from_all_replicas(self, batch: Tree) -> Tree:
+        """The rows of every replica, joined. Numbers must be exact in float32."""
+        return batch
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> list[Tensor]:
         return tensors

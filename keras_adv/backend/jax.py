@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import inspect
+import math
 import secrets
 from typing import Any
 
@@ -12,6 +14,8 @@ from keras import ops
 
 from keras_adv.backend import internals
 from keras_adv.backend.base import Backend, Context, Function, Key, Tensor, Tree, Variables
+
+MOST_TAPS = 49
 
 
 def _has_tracer(tensors: Tree) -> bool:
@@ -36,14 +40,58 @@ def _compiler_options() -> dict[str, str] | None:
     return options if BACKEND.on_cpu() else None
 
 
+def _in_usual_layout(stock: Function, /, *args: Any, **kwargs: Any) -> Tensor:
+    """Within a loop, XLA on a CPU takes ten times as long over a convolution in any other."""
+    given = inspect.signature(stock).bind(*args, **kwargs).arguments
+    x, kernel = (jax.numpy.asarray(given[name]) for name in ("lhs", "rhs"))
+    layout = jax.lax.conv_dimension_numbers(x.shape, kernel.shape, given.get("dimension_numbers"))
+    (batch, channel, *space), (filters, depth, *window), output = layout
+    given["lhs"] = x.transpose(batch, *space, channel)
+    given["rhs"] = kernel.transpose(*window, depth, filters)
+    axes = "0123456789"[: len(space)]
+    given["dimension_numbers"] = f"N{axes}C", f"{axes}IO", f"N{axes}C"
+    is_depthwise = (
+        1 < given.get("feature_group_count", 1) == x.shape[channel] == kernel.shape[filters]
+    )
+    is_small = math.prod(kernel.shape[each] for each in window) <= MOST_TAPS
+    found = _by_taps(**given) if is_depthwise and is_small else stock(**given)
+    return found.transpose(np.argsort([output[0], *output[2:], output[1]]))
+
+
+def _by_taps(lhs: Tensor, rhs: Tensor, window_strides: Any, padding: Any, **given: Any) -> Tensor:
+    """A depthwise convolution as a sum of shifted inputs, which XLA runs far faster on a CPU."""
+    window = np.array(rhs.shape[:-2])
+    gaps, spread = (np.array(given.get(f"{n}_dilation") or 1 + 0 * window) for n in ("lhs", "rhs"))
+    reach = (window - 1) * spread
+    if isinstance(padding, str):
+        padding = jax.lax.padtype_to_pads(lhs.shape[1:-1], reach + 1, window_strides, padding)
+    pads = [(0, 0, 0), *((*ends, gap - 1) for ends, gap in zip(padding, gaps.tolist())), (0, 0, 0)]
+    x = jax.lax.pad(lhs, np.zeros((), lhs.dtype), pads)
+    ends = np.array(x.shape[1:-1]) - reach
+    return sum(
+        x[:, *map(slice, tap * spread, tap * spread + ends, window_strides)] * rhs[(*tap, 0)]
+        for tap in np.ndindex(*window)
+    )
+
+
 class Jax(Backend):
     key = staticmethod(jax.random.key)
     fold_in = staticmethod(jax.random.fold_in)
     uniform = staticmethod(functools.partial(jax.random.uniform, dtype="float32"))
 
     def gradient(self, function: Function, inputs: list[Tensor]) -> tuple[Tensor, Tree, Tree]:
-        values, pull_back, extra = jax.vjp(function, inputs, has_aux=True)
-        return values, extra, pull_back(ops.ones_like(values))[0]
+        with self._convolving():
+            values, pull_back, extra = jax.vjp(function, inputs, has_aux=True)
+            return values, extra, pull_back(ops.ones_like(values))[0]
+
+    def _convolving(self) -> Context:
+        return internals.jax_convolving_by(_in_usual_layout if self.on_cpu() else None)
+
+    def bits(self, x: Tensor) -> Tensor:
+        return jax.lax.bitcast_convert_type(x, "int32")
+
+    def write_rows(self, variable: keras.Variable, indices: Tensor, values: Tensor) -> None:
+        variable.assign(variable.value.at[indices].set(values))
 
     def on_cpu(self) -> bool:
         return jax.default_backend() == "cpu"
@@ -91,8 +139,6 @@ class Jax(Backend):
     def repeat(self, count: Tensor, body: Function, state: Tree, unroll: bool = False) -> Tree:
         if not self.is_traced() or (isinstance(count, int) and count <= 1):
             return super().repeat(count, body, state)
-        if isinstance(count, int) and unroll:
-            return super().repeat(count, jax.jit(body), state)  # traced once
         return jax.lax.fori_loop(0, count, body, state)
 
     def same_graph(self, first: Tensor, second: Tensor) -> bool:
@@ -114,7 +160,7 @@ class Jax(Backend):
             others = model.non_trainable_variables
             mapping = [*zip(model.trainable_variables, state[0]), *zip(others, state[1])]
             mapping += zip(model.metrics_variables, state[-1])
-            with keras.StatelessScope(mapping) as scope:
+            with keras.StatelessScope(mapping) as scope, self._convolving():
                 before = [scope.get_current_value(each) for each in others]
                 logs, state = step(state, data)
             after = [scope.get_current_value(each) for each in others]

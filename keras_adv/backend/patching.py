@@ -42,24 +42,25 @@ def intercept(owner: Any, name: str, handler: Callable[..., Any]) -> Iterator[No
 
     Other threads (the replicas of a strategy) have only their own handlers.
     """
+    key = f"{id(owner)}.{name}"
 
     def intercepted(*args: Any, **kwargs: Any) -> Any:
-        if handle := getattr(_handlers, name, None):
-            return handle(_originals[name], *args, **kwargs)
-        return _originals[name](*args, **kwargs)
+        if handle := getattr(_handlers, key, None):
+            return handle(_originals[key], *args, **kwargs)
+        return _originals[key](*args, **kwargs)
 
     with _patch_lock:
-        if not _patch_counts.get(name):
-            _originals[name] = getattr(owner, name)
+        if not _patch_counts.get(key):
+            _originals[key] = getattr(owner, name)
             setattr(owner, name, intercepted)
-        _patch_counts[name] = _patch_counts.get(name, 0) + 1
-    outer = getattr(_handlers, name, None)
-    setattr(_handlers, name, handler)
+        _patch_counts[key] = _patch_counts.get(key, 0) + 1
+    outer = getattr(_handlers, key, None)
+    setattr(_handlers, key, handler)
     try:
         yield
     finally:
-        setattr(_handlers, name, outer)
+        setattr(_handlers, key, outer)
         with _patch_lock:
-            _patch_counts[name] -= 1
-            if not _patch_counts[name]:
-                setattr(owner, name, _originals[name])
+            _patch_counts[key] -= 1
+            if not _patch_counts[key]:
+                setattr(owner, name, _originals[key])

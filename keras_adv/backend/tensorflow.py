@@ -18,6 +18,8 @@ def _graph(function: Function, **options: Any) -> Any:
 
 
 class TensorFlow(Backend):
+    as_written = staticmethod(tf.autograph.experimental.do_not_convert)
+
     def gradient(self, function: Function, inputs: list[Tensor]) -> tuple[Tensor, Tree, Tree]:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(inputs)
@@ -40,6 +42,42 @@ class TensorFlow(Backend):
     def turn_off_tf32(self, undo: contextlib.ExitStack) -> None:
         tf.config.experimental.enable_tensor_float_32_execution(False)
         undo.callback(tf.config.experimental.enable_tensor_float_32_execution, True)
+
+    def is_one_cpu(self) -> bool:
+        return self.on_cpu() and len(tf.config.list_logical_devices()) == 1
+
+    def leaves_cores_idle(self) -> bool:
+        return self.is_one_cpu() and self.is_traced() and not self.under_xla()
+
+    def apart(self, function: Function) -> Function:
+        is_plain = self.on_cpu() and self.is_traced() and not self.under_xla()
+        return (
+            _graph(function, experimental_attributes=internals.NOT_INLINED)
+            if is_plain
+            else function
+        )
+
+    # On a CPU `tf.where` takes ten times as long as these.
+
+    def without_nan(self, x: Tensor) -> Tensor:
+        return tf.math.multiply_no_nan(x, tf.cast(x == x, x.dtype))
+
+    def select_rows(self, chosen: Tensor, first: Tensor, second: Tensor) -> Tensor:
+        return tf.raw_ops.Select(condition=chosen, x=first, y=second)
+
+    def bits(self, x: Tensor) -> Tensor:
+        return tf.bitcast(x, "int32")
+
+    # The handle is that of this replica's own copy.
+
+    def read_rows(self, variable: keras.Variable, indices: Tensor) -> Tensor:
+        handle = variable.value.handle
+        found = tf.raw_ops.ResourceGather(resource=handle, indices=indices, dtype=variable.dtype)
+        return tf.ensure_shape(found, (*indices.shape, *variable.shape[1:]))
+
+    def write_rows(self, variable: keras.Variable, indices: Tensor, values: Tensor) -> None:
+        handle = variable.value.handle
+        tf.raw_ops.ResourceScatterUpdate(resource=handle, indices=indices, updates=values)
 
     def key(self, seed: Tensor) -> Key:
         return tf.stack([tf.cast(seed, "int32"), 0])
@@ -72,9 +110,8 @@ class TensorFlow(Backend):
 
     def fused(self, function: Function) -> Function:
         # XLA cannot read a weight that lives on another device.
-        is_alone = self.on_cpu() and len(tf.config.list_logical_devices()) == 1
-        can = is_alone and self.is_traced() and internals.machine_supports_jit()
-        return _graph(function, jit_compile=True) if can and not self.under_xla() else function
+        can = self.leaves_cores_idle() and internals.machine_supports_jit()
+        return _graph(function, jit_compile=True) if can else function
 
     def xla_refuses(self, function: Function, specs: Tree) -> bool:
         traced = _graph(function, jit_compile=True)
@@ -95,9 +132,6 @@ class TensorFlow(Backend):
         if not self.is_traced() or (isinstance(count, int) and (unroll or count <= 1)):
             return super().repeat(count, body, state)
         shapes = tf.nest.map_structure(lambda each: each.shape, state)
-        if self.on_cpu() and not self.under_xla():
-            # Within a loop's own graph, TensorFlow often misses oneDNN's gradient of max-pooling.
-            body = _graph(body, experimental_attributes=internals.NOT_INLINED)
 
         def advance(index: Tensor, state: Tree) -> tuple[Tensor, Tree]:
             return index + 1, tf.nest.map_structure(tf.ensure_shape, body(index, state), shapes)
@@ -118,6 +152,13 @@ class TensorFlow(Backend):
         if isinstance(model, keras.Sequential):
             with tf.init_scope():
                 model(internals.symbolic(x))
+
+    def from_all_replicas(self, batch: Tree) -> Tree:
+        if not tf.distribute.has_strategy():
+            return batch
+        floats = tf.nest.map_structure(lambda each: tf.cast(each, "float32"), batch)
+        joined = tf.distribute.get_replica_context().all_gather(floats, axis=0)
+        return tf.nest.map_structure(lambda new, old: tf.cast(new, old.dtype), joined, batch)
 
     def sum_over_replicas(self, tensors: list[Tensor]) -> list[Tensor]:
         if tf.distribute.has_strategy():

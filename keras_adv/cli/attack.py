@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from keras_adv.cli.arguments import add_input_range, fraction, positive, whole
+from keras_adv.cli.flags import PHOTO_STEPS
 
 if TYPE_CHECKING:
     from keras_adv.attacks.base import Attack
     from keras_adv.photo import PhotoReport
 
-_STEPS = 40
 # Each attack's class, and the flags beyond --epsilon and --seed that mean something to it.
 _ATTACKS = {
     "pgd": ("PGD", {"target", "loss", "steps"}),
@@ -26,45 +25,6 @@ _ATTACKS = {
     ),
     "random-noise": ("RandomNoise", set()),
 }
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("images", nargs="+", metavar="IMAGE", help="image files")
-    add(
-        "--model",
-        required=True,
-        help="a keras.applications name such as ResNet50, a KerasHub preset such as "
-        "hf://timm/resnet50.a1_in1k, a .keras or .h5 file or a run folder",
-    )
-    add("--attack", choices=_ATTACKS, type=str.lower, default="pgd", help="default: pgd")
-    add(
-        "--epsilon",
-        nargs="+",
-        type=fraction,
-        action="extend",
-        metavar="E",
-        help="one or more budgets, as shares of the pixel range (default: 5/255)",
-    )
-    add("--label", metavar="CLASS", help="the true class, by name or index (default: predicted)")
-    add("--target", metavar="CLASS", help="the class to reach, by name or index")
-    add(
-        "--steps",
-        type=positive,
-        metavar="N",
-        help=f"for pgd and optimized-noise (default: {_STEPS})",
-    )
-    add("--loss", choices=("crossentropy", "margin"), help="what the attack maximises")
-    add("--optimizer", metavar="NAME", help="a Keras optimizer for optimized-noise, such as sgd")
-    add("--learning-rate", type=fraction, metavar="R", help="its rate, on pixels in [0, 1]")
-    add_input_range(parser)
-    add("--seed", type=whole, default=0, metavar="N", help="default: 0")
-    add(
-        "--out",
-        default="attacks_out",
-        metavar="DIR",
-        help="gets a new sub-folder per image (default: attacks_out)",
-    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -98,7 +58,7 @@ def _attacks(args: argparse.Namespace) -> list[Attack]:
         raise ValueError("Give --optimizer and --learning-rate together.")
     options: dict[str, Any] = {"seed": args.seed, "loss": args.loss}
     if "steps" in flags:
-        options["steps"] = _STEPS if args.steps is None else args.steps
+        options["steps"] = PHOTO_STEPS if args.steps is None else args.steps
     if args.optimizer:
         options["optimizer"] = keras.optimizers.get(args.optimizer)
         options["optimizer"].learning_rate = args.learning_rate

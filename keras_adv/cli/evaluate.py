@@ -7,38 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from keras_adv import files
-from keras_adv.cli import arguments, memory, tables
-from keras_adv.cli.arguments import fraction, positive, whole
+from keras_adv.cli import memory, tables
 from keras_adv.evaluation.report import Report, versions
 from keras_adv.runs import assessment, folders, gate, model_files
-
-
-def _share(text: str) -> float:
-    value = fraction(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    if value > 1:
-        raise argparse.ArgumentTypeError(f"expected a share such as 0.7 or 70%, got {text!r}")
-    return value
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("models", nargs="+", metavar="RUN_OR_MODEL", help="run folders, .keras or .h5 files")
-    add("--data", help="as for train (default: the run's, or sample)")
-    add("--attack", choices=assessment.ATTACKS, type=str.lower, help="default: cascade")
-    arguments.add_threat(parser, "default: the run's, or the usual one for the data")
-    add("--steps", type=positive, help="for pgd (50) and apgd (100)")
-    add("--restarts", type=positive, help="for pgd and apgd (1)")
-    add("--limit", type=positive, metavar="N", help="use only N test images")
-    add("--batch-size", type=positive)
-    add("--seed", type=whole, default=0, help="default: 0")
-    add("--json", type=Path, metavar="FILE", help="default: a new evaluation.json")
-    add("--html", type=Path, metavar="FILE", help="a page with a curve and example images")
-    add(
-        "--fail-under",
-        type=_share,
-        metavar="SHARE",
-        help="exit with 1 if a robust accuracy is below this, or has a finding against it",
-    )
 
 
 def run(args: argparse.Namespace) -> int:

@@ -6,39 +6,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from keras_adv.cli import arguments, memory, tables
-from keras_adv.cli.arguments import fraction, positive, whole
-from keras_adv.runs import architectures, cluster, recipes
+from keras_adv.cli import memory, tables
+from keras_adv.runs import cluster, recipes
 from keras_adv.runs.trainer import Training
 
 _KNOBS = ("ratio", "multiplier", "beta")
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "Defaults suit the data and the network, and are printed at the start."
-    add = parser.add_argument
-    add("--data", help="sample (default), a TFDS name, an IDX or image folder, or an .npz file")
-    add("--model", help=f"{', '.join(architectures.BODIES)}, or a .keras or .h5 file")
-    add("--attack", choices=recipes.ATTACKS, type=str.lower, help="none trains the baseline")
-    arguments.add_threat(parser, "0.3 for MNIST, 0.1 for other grey images, 8/255 for colour")
-    add("--steps", type=positive, help="of PGD")
-    add("--objective", choices=recipes.OBJECTIVES, type=str.lower, help="default: mix")
-    add("--ratio", type=fraction, help="for mix: the share of rows attacked (default: 1)")
-    add("--multiplier", type=fraction, help="for additive (default: 1)")
-    add("--beta", type=fraction, help="for trades and mart (default: 6)")
-    add("--awp", type=fraction, nargs="?", const=0.005, help="perturb the weights too (0.005)")
-    add("--batch-statistics", action="store_true", default=None, help="attack in training mode")
-    add("--epochs", type=positive)
-    add("--batch-size", type=positive, help="over all devices")
-    add("--learning-rate", type=fraction, help="the peak of the cycle")
-    add("--weight-decay", type=fraction)
-    add("--augment", action=argparse.BooleanOptionalAction, help="crop and flip (colour images)")
-    add("--precision", choices=("float32", "mixed_bfloat16", "mixed_float16"))
-    add("--seed", type=whole, help="default: 0")
-    add("--out", type=Path, metavar="DIR", help="default: a new folder under runs/")
-    add("--resume", nargs="?", const="", metavar="RUN", help="go on with RUN, or with --out")
-    add("--distribute", action="store_true", help="use every device, and every machine named")
-    add("--limit", type=whole, help="test images for the final figure (1000)")
 
 
 def _prepare(args: argparse.Namespace) -> Training:

@@ -105,7 +105,7 @@ def streamed(
         images = [read_image(files[row], shape, like_keras=like_keras) for row in rows]
         return np.array(images, np.float32).reshape(len(rows), *shape)
 
-    return Split(np.array(labels, np.int64), np.arange(len(files)), read)
+    return Split(np.array(labels, np.int64), np.arange(len(files)), read, decodes_files=True)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,6 +39,7 @@ class Split:
     labels: np.ndarray
     rows: np.ndarray
     read: Callable[[np.ndarray], np.ndarray]
+    decodes_files: bool = False
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -51,7 +52,7 @@ class Split:
         chosen = indices if isinstance(indices, slice) else np.asarray(indices)
         if isinstance(chosen, np.ndarray) and chosen.size == 0:
             chosen = slice(0)  # NumPy makes an empty list an array of floats
-        return Split(self.labels[chosen], self.rows[chosen], self.read)
+        return replace(self, labels=self.labels[chosen], rows=self.rows[chosen])
 
     def batches(self, batch_size: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for start in range(0, len(self), check_count("batch_size", batch_size)):

@@ -1,5 +1,6 @@
 """The parts of a data set, and batches that depend on nothing but the seed and the step."""
 
+import dataclasses
 import hashlib
 import math
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from keras_adv.data import ImageData, Split
 
 MOST_VALIDATION = 1000
-CROP_SHARE = 1 / 8  # of the side: CIFAR's usual 4 pixels
+MOST_DECODED_BYTES = 2 * 2**30
 
 
 class Parts(NamedTuple):
@@ -52,6 +53,26 @@ def limited(split: Split, count: int | None) -> Split:
     return split.subset(slice(count))
 
 
+def decoded_once(split: Split) -> Split:
+    """Keeps the images of files as they are read, while there is room, and in 8 bits if exact."""
+    kept: dict[int, np.ndarray] = {}
+    room, white = MOST_DECODED_BYTES, np.float32(255)
+
+    def read(rows: np.ndarray) -> np.ndarray:
+        nonlocal room
+        missing = [row for row in rows.tolist() if row not in kept]
+        new = dict(zip(missing, split.read(np.array(missing, int))))
+        for row, image in new.items() if room > 0 else ():
+            levels = np.rint(image * white).astype("uint8")
+            kept[row] = levels if np.array_equal(levels / white, image) else image.copy()
+            room -= kept[row].nbytes
+        images = [new[row] if row in new else kept[row] for row in rows.tolist()]
+        scales = np.array([white if each.dtype == "uint8" else 1 for each in images], "float32")
+        return np.array(images, "float32") / scales[:, None, None, None]
+
+    return dataclasses.replace(split, read=read) if split.decodes_files else split
+
+
 class Feed(keras.utils.PyDataset):
     """Whole batches for `epochs` in a row. With no `seed` they come in order.
 
@@ -64,12 +85,11 @@ class Feed(keras.utils.PyDataset):
         batch_size: int,
         epochs: range = range(1),
         seed: int | None = None,
-        augment: bool = False,
         share: tuple[int, int] = (0, 1),
     ) -> None:
         super().__init__()
-        self.split, self.batch_size, self.epochs = split, batch_size, epochs
-        self.seed, self.augment, self.share = seed, augment, share
+        self.split, self.batch_size, self.epochs = decoded_once(split), batch_size, epochs
+        self.seed, self.share = seed, share
         self.steps = len(split) // batch_size
         self._order = (-1, np.arange(len(split)))
 
@@ -84,17 +104,5 @@ class Feed(keras.utils.PyDataset):
             self._order = (epoch, order)
         rows = order[step * self.batch_size :][: self.batch_size]
         images = self.split.images(rows)
-        if self.augment:
-            images = crop_and_flip(images, np.random.default_rng([self.seed or 0, epoch, step, 1]))
         mine = slice(self.share[0], None, self.share[1])
         return images[mine], self.split.labels[rows][mine].astype("int32")
-
-
-def crop_and_flip(images: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    count, height, width, _ = images.shape
-    pad = round(CROP_SHARE * min(height, width))
-    padded = np.pad(images, ((0, 0), (pad, pad), (pad, pad), (0, 0)))
-    windows = np.lib.stride_tricks.sliding_window_view(padded, (height, width), axis=(1, 2))
-    crops = windows[np.arange(count), *random.integers(2 * pad + 1, size=(2, count))]
-    flip = random.random((count, 1, 1, 1)) < 0.5
-    return np.where(flip, crops[..., ::-1], crops).transpose(0, 2, 3, 1)

@@ -51,6 +51,9 @@ class Keeper(keras.callbacks.Callback):
             model.optimizer.build(model.trainable_variables)
             for variable, value in zip(self._state(model), self.arrays["state"], strict=True):
                 variable.assign(value)
+            stored = self.arrays.pop("memory", [])
+            if model.memory:
+                model.memory.stored = stored
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         model, history, best = self.model, self.facts["history"], self.facts["best_epoch"]
@@ -66,9 +69,11 @@ class Keeper(keras.callbacks.Callback):
                     folders.save_model(self.folder / folders.MODEL, model.base)
                 architectures.set_precision(model.base, self.recipe.precision)
         self.arrays["state"] = [np.array(ops.convert_to_numpy(each)) for each in self._state(model)]
+        table = model.memory and model.memory.table
+        memory = list(map(ops.convert_to_numpy, table.variables)) if table else []
         if self.is_chief:
             with self._unless_locked():
-                folders.save_checkpoint(self.folder, self.facts, **self.arrays)
+                folders.save_checkpoint(self.folder, self.facts, **self.arrays, memory=memory)
             with self._unless_locked():
                 folders.write_history(self.folder, history)
 

@@ -10,11 +10,12 @@ from keras_adv import arguments
 from keras_adv.attacks.base import Attack
 from keras_adv.attacks.fgsm import FGSM, NFGSM
 from keras_adv.attacks.pgd import PGD
+from keras_adv.attacks.warm import WarmPGD
 from keras_adv.data import ImageData
 from keras_adv.runs.architectures import BODIES
 from keras_adv.training import objectives
 
-ATTACKS = ("pgd", "fgsm", "nfgsm", "none")
+ITERATIVE = ("warm-pgd", "pgd")
 # Each objective, and the setting that is its one argument.
 OBJECTIVES: dict[str, tuple[type[Any], str, float]] = {
     "mix": (objectives.Mix, "ratio", 1.0),
@@ -49,7 +50,7 @@ class Recipe:
     def __str__(self) -> str:
         knob = OBJECTIVES[self.objective][1]
         settings = {knob if k == "strength" else k: v for k, v in vars(self).items()}
-        if self.attack != "pgd":
+        if self.attack not in ITERATIVE:
             del settings["steps"]
         shown = {k: f"{v:.4g}" if isinstance(v, float) else v for k, v in settings.items()}
         return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in shown.items())
@@ -58,6 +59,9 @@ class Recipe:
         """`steps` are those of the PGD that took over after a collapse."""
         if steps or self.attack in ("pgd", "none"):
             return PGD(self.epsilon, norm=self.norm, steps=steps or self.steps)
+        if self.attack == "warm-pgd":
+            cold_steps = max(self.steps, 10)
+            return WarmPGD(self.epsilon, norm=self.norm, steps=self.steps, cold_steps=cold_steps)
         if self.attack == "nfgsm":
             return NFGSM(self.epsilon, norm=self.norm)
         return FGSM(self.epsilon, norm=self.norm, random_start=True)
@@ -100,8 +104,8 @@ def check_flags(asked: dict[str, Any], attack: str, objective: str) -> None:
     knobs = [knob for _, knob, _ in OBJECTIVES.values() if knob in asked]
     if stray := [knob for knob in knobs if knob != OBJECTIVES[objective][1]]:
         raise ValueError(f"--{stray[0]} means nothing to the objective {objective}.")
-    if attack != "pgd" and "steps" in asked:
-        raise ValueError(f"--steps is for --attack pgd. Received: --attack {attack}")
+    if attack not in ITERATIVE and "steps" in asked:
+        raise ValueError(f"--steps is for --attack pgd or warm-pgd. Received: --attack {attack}")
     if attack == "none" and objective != "mix":
         raise ValueError(f"The objective {objective} needs an attack. Received: --attack none")
     for name in ("ratio", "batch_statistics"):
@@ -134,7 +138,7 @@ def choose(data: ImageData, **asked: Any) -> Recipe:
         attack=attack,
         epsilon=epsilon,
         norm=norm,
-        steps=3 if few_will_do else 10,
+        steps=2 if attack == "warm-pgd" else 3 if few_will_do else 10,
         objective=objective,
         strength=0.0 if attack == "none" else strength,
         awp=0.0,

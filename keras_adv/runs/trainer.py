@@ -10,14 +10,18 @@ import numpy as np
 
 from keras_adv import data as datasets
 from keras_adv import files
+from keras_adv.attacks.base import Attack
+from keras_adv.attacks.warm import WarmPGD
 from keras_adv.data.classes import relabel
 from keras_adv.evaluation.report import Report, versions
 from keras_adv.runs import architectures, feed, folders, recipes
 from keras_adv.runs.assessment import assess, attack_named
+from keras_adv.runs.augmentation import AugmentingModel
 from keras_adv.runs.cluster import Cluster
 from keras_adv.runs.keeper import Keeper, StopOnNaN
 from keras_adv.scores.reading import read
 from keras_adv.training.callbacks import CollapseGuard, EpsilonRamp
+from keras_adv.training.memory import most_rows
 from keras_adv.training.model import AdversarialModel
 
 GUARD_EXAMPLES = 256
@@ -145,14 +149,21 @@ class Training:
         size = max(size // replicas, 1) * replicas
         return feed.Feed(split, size, share=self.cluster.share, **options)
 
+    def _attack(self, rescue_steps: int | None) -> Attack:
+        attack: Any = self.recipe.make_attack(rescue_steps)
+        width = math.prod(self.run["image_shape"])
+        is_warm = isinstance(attack, WarmPGD) and self.recipe.epochs > 2
+        if is_warm and 1.1 * len(self.parts.train) <= most_rows(attack, width):
+            # Every image will be back, so a cold start is only the first part of its attack.
+            return attack.replace(cold_steps=attack.steps + 1)
+        return attack
+
     def fit(self, verbose: int) -> keras.Model:
         """Trains the epochs that are left, and returns the model of the best one."""
         recipe, validation = self.recipe, self.parts.validation
         keeper = Keeper(self.folder, recipe, self.cluster.is_chief)
         epochs = range(keeper.epochs_done, recipe.epochs)
-        batches = self._feed(
-            self.parts.train, epochs=epochs, seed=recipe.seed, augment=recipe.augment
-        )
+        batches = self._feed(self.parts.train, epochs=epochs, seed=recipe.seed)
         keras.utils.set_random_seed(recipe.seed)
         result = self._network()
         loss = _loss_for(result, validation, len(self.run["class_names"]))
@@ -164,9 +175,9 @@ class Training:
         with self.cluster.scope():
             base = result if self.cluster.engine is None else self._network()
             architectures.set_precision(base, recipe.precision)
-            model = AdversarialModel(
+            model = (AugmentingModel if recipe.augment else AdversarialModel)(
                 base,
-                attack=recipe.make_attack(keeper.facts["rescue_steps"]),
+                attack=self._attack(keeper.facts["rescue_steps"]),
                 objective=recipe.make_objective(),
                 batch_statistics=recipe.batch_statistics,
             )

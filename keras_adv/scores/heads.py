@@ -8,10 +8,12 @@ import keras
 from keras import ops
 
 from keras_adv.arrays import rows
-from keras_adv.backend import Tensor, Tree, internals
+from keras_adv.backend import Tensor, Tree, backend, internals
 from keras_adv.backend.internals import trainer
 from keras_adv.scores.losses import ON_LOGITS, crossentropy, labels_wrong, margin
 from keras_adv.scores.outputs import Scores, class_targets, classes_last, finite, one_hot
+
+_fused_losses: dict[Any, Any] = {}
 
 
 class Head(NamedTuple):
@@ -131,6 +133,10 @@ def is_regression(loss: Any) -> bool:
     return loss is not None and _unwrap(loss)[0] in _REGRESSIONS
 
 
+def is_sparse(loss: Any) -> bool:
+    return _unwrap(loss)[0] is keras.losses.sparse_categorical_crossentropy
+
+
 def of_model(model: Any) -> list[Any]:
     """The losses that a model was compiled with."""
     return [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
@@ -197,13 +203,20 @@ def _binary(y: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return classes_last(logits, binary=True), class_targets(y, logits, binary=True)
 
 
+def _fused(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A loss is dozens of tiny operations, which take longer to start than to run."""
+    fused = backend.fused(loss)
+    return loss if fused is loss else _fused_losses.setdefault(loss, fused)
+
+
 def _loss_of(head: Head, scores: Scores) -> Tensor:
     function, options = _unwrap(head.loss)
     if classified := _classified(head, scores):
 
         def of_labels(logits: Tensor, targets: Tensor) -> Tensor:
             counts = head.counts_labels and len(logits.shape) == 3 and len(head.output.shape) == 2
-            return labels_wrong(logits, targets) if counts else classified.loss(logits, targets)
+            loss = labels_wrong if counts else classified.loss
+            return (_fused(loss) if len(logits.shape) == 2 else loss)(logits, targets)
 
         values = of_labels(classified.logits, classified.targets)
         if _may_be_multi_label(head, scores):

@@ -12,6 +12,7 @@ from keras_adv.backend import Tensor, Tree, backend, internals, patching
 from keras_adv.scores.view import ModelView
 from keras_adv.threats.inputs import perturbable, with_perturbed
 
+LEAST_WEIGHTS = 500  # below which no speed makes up for more compiling
 # Layers and operations of Keras, by name, that hold no convolution and always compile.
 _LIGHT = {
     *("InputLayer", "Identity", "Dropout", "Flatten", "Reshape", "Permute"),
@@ -19,7 +20,7 @@ _LIGHT = {
     *("Activation", "ReLU", "LeakyReLU", "ELU", "Softmax"),
     *("Normalization", "BatchNormalization", "LayerNormalization", "GroupNormalization"),
     *("Dense", "EinsumDense", "MultiHeadAttention"),
-    *("GlobalAveragePooling1D", "GlobalAveragePooling2D"),
+    *("LSTM", "GRU", "SimpleRNN", "GlobalAveragePooling1D", "GlobalAveragePooling2D"),
 }
 
 
@@ -65,8 +66,8 @@ def lacks_input_gradient(model: keras.Model, specs: Tree) -> bool:
 
 
 def is_slow_in_loop(model: Any) -> bool:
-    """XLA on a CPU runs convolutions several times slower inside a loop than outside."""
-    if not (backend.under_xla() and backend.on_cpu()):
+    """On a CPU, XLA runs TensorFlow's convolutions several times slower inside a loop."""
+    if not (backend.NAME == "tensorflow" and backend.under_xla() and backend.on_cpu()):
         return False
     layers = [each for each in internals.layers_of(model) if not internals.children_of(each)]
     kernels = (
@@ -78,16 +79,38 @@ def is_slow_in_loop(model: Any) -> bool:
     return not layers or any(len(each.shape) > 2 for each in kernels)
 
 
+def may_pool(model: Any) -> bool:
+    if internals.graph_of(model) is None:
+        return True
+    found = list(_operations(model))
+    return not all(map(_is_stock, found)) or any("MaxPool" in type(e).__name__ for e in found)
+
+
+def is_stock_graph(model: Any) -> bool:
+    """Whether a model is Keras's layers alone, takes any number of rows, and is more than a toy."""
+    graph = internals.graph_of(model)
+    if graph is None or any(each.shape[0] is not None for each in graph.inputs):
+        return False
+    return model.count_params() >= LEAST_WEIGHTS and all(map(_is_stock, _operations(graph)))
+
+
 def repays_on_cpu(model: Any) -> bool:
     """TensorFlow's own kernels beat XLA's, but for stock graphs of layers with no convolution."""
-    return _is_light(model) and not is_held_back(model)
-
-
-def _is_light(operation: Any) -> bool:
-    if not internals.is_stock(operation):
+    if not is_stock_graph(model) or is_held_back(model):
         return False
-    if graph := internals.graph_of(operation):
-        return all(map(_is_light, graph.operations))
-    activation = getattr(operation, "activation", None) or keras.activations.linear
-    is_plain = inspect.isfunction(activation) and internals.is_stock(activation)
-    return is_plain and type(operation).__name__ in _LIGHT and "call" not in vars(operation)
+    found = _operations(model)
+    layers = (each.forward_layer if hasattr(each, "forward_layer") else each for each in found)
+    return all(type(each).__name__ in _LIGHT for each in layers)
+
+
+def _operations(model: Any) -> Iterator[Any]:
+    for each in internals.graph_of(model).operations:  # type: ignore[union-attr]
+        yield from _operations(each) if internals.graph_of(each) else [each]
+
+
+def _is_stock(operation: Any) -> bool:
+    parts = [operation, *internals.layers_of(operation)]
+    functions = (getattr(e, name, None) for e in parts for name in ("activation", "function"))
+    return all(internals.is_stock(each) and "call" not in vars(each) for each in parts) and all(
+        inspect.isfunction(each) and internals.is_stock(each) for each in filter(None, functions)
+    )

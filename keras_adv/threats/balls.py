@@ -28,10 +28,11 @@ class Ball:
         self.center, self.limits = center, limits
         self.epsilon, low, high, self.mask = map(ops.convert_to_tensor, limits)
         # The bounds, widened to hold the data and closed on fixed features.
-        self.floor = ops.where(self.mask > 0, ops.minimum(low, center), center)
-        self.ceiling = ops.where(self.mask > 0, ops.maximum(high, center), center)
+        self.floor = ops.minimum(center, ops.where(self.mask > 0, low, math.inf))
+        self.ceiling = ops.maximum(center, ops.where(self.mask > 0, high, -math.inf))
         self.low = ops.maximum(self.floor, center - self.epsilon)
         self.high = ops.minimum(self.ceiling, center + self.epsilon)
+        self.has_room = rows.largest(self.high - self.low) > 0
 
     def length(self, offset: Tensor) -> Tensor:
         """One length for each example, shaped to broadcast against `offset`."""

@@ -204,7 +204,7 @@ class CollapseGuard(keras.callbacks.Callback):
 
 def stronger(attack: Any) -> PGD:
     """PGD in the same threat model with twice the steps, and four at least."""
-    steps = max(2 * getattr(attack, "steps", 5), 4)
+    steps = max(2 * getattr(attack, "length", 5), 4)
     return PGD(steps=min(steps, max(steps // 2, 40)), loss=attack.loss, **attack.shared_keywords())
 
 

@@ -44,6 +44,7 @@ class TwinMetricsModel(trainer.Trainer):
     def compile(self, *args: Any, **kwargs: Any) -> None:
         with xla.despite_augmentation(self):
             super().compile(*args, **kwargs)
+        self._own.jit_is_open = kwargs.get("jit_compile", "auto") == "auto"
         clean = trainer.compiled_metrics(self)
         self._own.twins = None if clean is None else AdversarialMetrics(clean)
 

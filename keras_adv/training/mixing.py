@@ -31,6 +31,7 @@ class Batch:
 class Step:
     """What the step now being traced has done. Each replica's thread has its own."""
 
+    trains: bool = False
     batch: Batch | None = None
     perturbed: list[Tensor] = dataclasses.field(default_factory=list)
 
@@ -63,8 +64,13 @@ def paired(data: Tree, perturb: Perturb) -> Batch:
     return Batch(both, slice(count), slice(count, None), is_paired=True)
 
 
-def mixed(data: Tree, perturb: Perturb, ratio: float, key: Callable[[], Key]) -> Batch:
-    """The batch, in its own order, with a random `ratio` of its rows (one at least) attacked."""
+def mixed(
+    data: Tree, perturb: Perturb, ratio: float, key: Callable[[], Key], is_warm: bool
+) -> Batch:
+    """The batch, in its own order, with a random `ratio` of its rows (one at least) attacked.
+
+    A warm attack runs on the other rows too, or it would meet new ones for many epochs.
+    """
     x, y, weight = data
     if ratio == 0:
         return Batch(data, ALL, None)
@@ -78,7 +84,6 @@ def mixed(data: Tree, perturb: Perturb, ratio: float, key: Callable[[], Key]) ->
         chosen = ops.minimum(ops.maximum(chosen, 1), count)
     order = ops.argsort(backend.uniform(key(), (count,)))
     attacked, clean = order[:chosen], order[chosen:]
-    shuffled = rows.join(
-        as_floats(perturb(*rows.take((x, y), attacked))), as_floats(rows.take(x, clean))
-    )
+    moved = rows.take(perturb(x, y), attacked) if is_warm else perturb(*rows.take((x, y), attacked))
+    shuffled = rows.join(as_floats(moved), as_floats(rows.take(x, clean)))
     return Batch((rows.take(shuffled, ops.argsort(order)), y, weight), clean, attacked)

@@ -17,6 +17,7 @@ from keras_adv import arguments, columns
 from keras_adv.arrays import batches, rows
 from keras_adv.attacks.base import Attack, check_for_true_labels, scaled_epsilon
 from keras_adv.attacks.pgd import PGD
+from keras_adv.attacks.warm import WarmPGD
 from keras_adv.backend import Tensor, Tree, backend, internals, patching
 from keras_adv.backend.internals import trainer
 from keras_adv.scores import gradient_test, heads, padding, prediction, xla
@@ -26,6 +27,7 @@ from keras_adv.scores.tasks import check_compiled_task
 from keras_adv.scores.view import ModelView
 from keras_adv.threats.inputs import with_perturbed
 from keras_adv.training import mixing
+from keras_adv.training.memory import Memory
 from keras_adv.training.metrics import TwinMetricsModel
 from keras_adv.training.monitor import Monitor, MonitoredModel, step_variable
 from keras_adv.training.objectives import Mix, Objective, Pass
@@ -65,6 +67,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
 
     _own: SimpleNamespace
     jit_compile: bool
+    train_function: Any
 
     def __init__(
         self,
@@ -85,7 +88,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         # Out of Keras's sight, so that a weights file depends on neither attack nor metrics.
         own = SimpleNamespace(monitor=Monitor(), twins=None, default_validation_attack=None)
         own.ramp = step_variable("epsilon_ramp", [1, 0], "mean")  # share of epsilon, rise a step
-        own.assigned = set()
+        own.assigned, own.memory, own.pace = set(), None, 0
         self._own = own
         self._configure(
             attack=attack,
@@ -138,6 +141,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         if "attack" in changes:
             attack = settings.attack
             self._own.default_validation_attack = PGD(loss=attack.loss, **attack.shared_keywords())
+            self._own.memory = (self.memory or Memory()) if isinstance(attack, WarmPGD) else None
         self._trace_again()
 
     def _trace_again(self) -> None:
@@ -173,6 +177,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         lambda self: self._own.validation_attack or self._own.default_validation_attack
     )
     monitor = property(lambda self: self._own.monitor)
+    memory = property(lambda self: self._own.memory)
     ramp = property(lambda self: self._own.ramp)
 
     @property
@@ -181,7 +186,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         found = list(super().variables)
         if hasattr(self, "_own"):
             attacks = (self.attack, self.validation_attack)
-            found += [self.ramp, *self.monitor.variables]
+            found += [self.ramp, *self.monitor.variables, *getattr(self.memory, "variables", ())]
             found += [each for attack in attacks for each in attack.non_trainable_variables]
         return list({id(each): each for each in found}.values())
 
@@ -221,10 +226,12 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
         return getattr(self.base if is_special else super(), method)
 
     def export(self, *args: Any, **kwargs: Any) -> None:
-        self._method_of_plain("export")(*args, **kwargs)
+        with patching.lent(self._own, memory=None):
+            self._method_of_plain("export")(*args, **kwargs)
 
     # Attacking
 
+    @backend.as_written
     def perturb(self, x: Tree, y: Tree = None) -> Tree:
         """The training attack, which a subclass may override or call in its own step.
 
@@ -284,10 +291,14 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
 
         return own_loss
 
-    def _attack_with(self, attack: Attack, view: ModelView, x: Tree, y: Tree) -> Tree:
-        point, had_gradient = attack.solve(view, x, y)
+    def _attack_with(self, attack: Any, view: ModelView, x: Tree, y: Tree) -> Tree:
+        step = mixing.current_step.get()
+        if step and step.trains and self.memory:
+            point, had_gradient = self.memory.attack(attack, view, x, y)
+        else:
+            point, had_gradient = attack.solve(view, x, y)
         result = with_perturbed(x, point)
-        if step := mixing.current_step.get():
+        if step:
             self.monitor.note_gradient(had_gradient)
             step.perturbed += keras.tree.flatten(result)
         return result
@@ -299,7 +310,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             if type(self.objective).loss is not Mix.loss:
                 return mixing.paired(data, self.perturb)
             key = functools.partial(backend.next_key, self.seed_generator)
-            return mixing.mixed(data, self.perturb, self.objective.ratio, key)
+            return mixing.mixed(data, self.perturb, self.objective.ratio, key, bool(self.memory))
 
         return self._run_on(mix, super().train_step, arguments)
 
@@ -335,6 +346,7 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             self._build_for(data)
             x = keras.utils.unpack_x_y_sample_weight(data)[0]
             with mixing.in_step() as step:
+                step.trains = True
                 result = train_step(*arguments[:-1], data)
             self.ramp.assign_add(ops.stack([self.ramp[1], 0.0]))
             if step.batch is None and not step.perturbed:
@@ -351,8 +363,18 @@ class AdversarialModel(arguments.Remembered, MonitoredModel, TwinMetricsModel):
             return trainer.for_workers(self, result)
 
         step = backend.with_state(supervised, self)
-        with patching.lent(self, train_step=step), backend.making_steps():
-            return super().make_train_function(force)
+        before, pace = self.train_function, self._own.pace
+        with (
+            patching.lent(self, train_step=step),
+            backend.making_steps(),
+            trainer.at_pace(self, pace),
+        ):
+            super().make_train_function(force)
+        if pace and self.train_function is not before:
+            self.train_function = trainer.at_pace(self, pace)(
+                self.train_function
+            )  # Keras reads it when it traces
+        return self.train_function
 
     def make_test_function(self, force: bool = False) -> Any:
         test_step = self.test_step

@@ -1,5 +1,6 @@
 """Faults that a compiled step cannot raise: XLA drops assertions, so they are counted there."""
 
+import contextlib
 import functools
 import inspect
 import warnings
@@ -12,11 +13,13 @@ import numpy as np
 from keras import ops
 
 from keras_adv import columns
-from keras_adv.backend import Tensor, Tree
+from keras_adv.arrays import sources
+from keras_adv.backend import Tensor, Tree, patching
 from keras_adv.backend.internals import layers_of, trainer
 from keras_adv.backend.internals.trainer import PREFIX
 from keras_adv.scores import gradient_test, prediction, traces
 from keras_adv.threats.threat import Threat
+from keras_adv.training import pace
 
 STEPS_BEFORE_BLAME = 25  # in mid-epoch, a missing gradient is a fault only after this many steps
 COLLAPSE_GAP = 0.2
@@ -127,7 +130,13 @@ def _starts_blank(model: keras.Model) -> bool:
 class Watch(keras.callbacks.Callback):
     """Raises the monitor's faults, ahead of any callback that might save a bad result."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.is_whole_pass = True  # whether an epoch holds all of the data
+        self.until_training = contextlib.ExitStack()
+
     def on_train_begin(self, logs: Any = None) -> None:
+        self.until_training.close()
         self._steps, self._warned = 0, False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -149,6 +158,8 @@ class Watch(keras.callbacks.Callback):
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         model = self.model
         model.monitor.check(model)
+        if model.memory:
+            model.memory.review(model, self.is_whole_pass)
         twins = [name for name in logs if name.startswith(PREFIX)]
         if not ops.convert_to_numpy(model.monitor.clean_rows)[0]:  # batches of a single row
             for name in twins:
@@ -175,7 +186,7 @@ class MonitoredModel(trainer.Trainer):
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         try:
-            return self._watched(super().fit, args, kwargs)
+            return self._watched(super().fit, args, kwargs, trains=True)
         finally:
             self.ramp.assign([1.0, 0.0])
 
@@ -185,9 +196,13 @@ class MonitoredModel(trainer.Trainer):
             return super().evaluate(*args, **kwargs)
         return self._watched(super().evaluate, args, kwargs)
 
-    def _watched(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _watched(
+        self, method: Callable[..., Any], args: Any, kwargs: Any, trains: bool = False
+    ) -> Any:
         call = inspect.signature(method).bind(*args, **kwargs)
         callbacks, watch = call.arguments.get("callbacks"), Watch()
+        if trains and (now := pace.steps_under_xla(self, call.arguments)) != self._own.pace:
+            self._own.pace, self.train_function = now, None
         if isinstance(callbacks, keras.callbacks.CallbackList):
             watch.set_model(self)
             others = [each for each in callbacks.callbacks if not isinstance(each, Watch)]
@@ -195,10 +210,18 @@ class MonitoredModel(trainer.Trainer):
         else:
             call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
         self._take_frames(call.arguments)
+        if trains and self.memory:
+            given, steps = call.arguments, call.arguments.get("steps_per_epoch")
+            given["x"], first, count = sources.glimpse(given["x"], steps)
+            self.memory.reserve(self, first, count)
+            watch.is_whole_pass = steps is None
         self._drop_stale_steps()
         self.monitor.begin(self)
         try:
-            with self._keeping_variables():
+            with self._keeping_variables(), watch.until_training:
+                if trains and self._own.pace:  # for the batches of `fit`, not those of a callback
+                    loan = patching.lent(self, steps_per_execution=self._own.pace)
+                    watch.until_training.enter_context(loan)
                 return method(*call.args, **call.kwargs)
         finally:
             self._own.snapshot = traces.Snapshot(self.plain())
@@ -218,14 +241,20 @@ class MonitoredModel(trainer.Trainer):
         if prediction.preprocesses(self.base) and columns.is_text(given["x"]):
             raise ValueError("There is nothing to perturb. Text cannot be attacked.")
 
-    def _on_batch(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _on_batch(
+        self, method: Callable[..., Any], args: Any, kwargs: Any, trains: bool = False
+    ) -> Any:
         call = inspect.signature(method).bind(*args, **kwargs)
         self._take_frames(call.arguments)
+        if trains and self.memory:
+            self.memory.reserve(self, call.arguments["x"], None)
         return method(*call.args, **call.kwargs)
 
     @functools.wraps(keras.Model.train_on_batch)
     def train_on_batch(self, *args: Any, **kwargs: Any) -> Any:
-        result = self._on_batch(super().train_on_batch, args, kwargs)
+        result = self._on_batch(super().train_on_batch, args, kwargs, trains=True)
+        if self.memory:
+            self.memory.grow(self)
         self.monitor.check(self, STEPS_BEFORE_BLAME)
         return result
 

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import re
 import shutil
 import signal
 import time
@@ -25,8 +26,8 @@ from PIL import Image
 
 import keras_adv as ka
 from keras_adv import data
-from keras_adv.cli import main
-from keras_adv.runs import architectures, feed, folders, recipes
+from keras_adv.cli import flags, main
+from keras_adv.runs import architectures, assessment, feed, folders, recipes
 
 QUICK = ["--steps", "2", "--batch-size", "32", "--limit", "0"]
 
@@ -349,11 +350,30 @@ def test_defaults_suit_the_data(name, channels, epsilon):
     assert (recipe.epsilon, recipe.augment) == (epsilon, channels == 3)
 
 
-def test_augmentation_shifts_and_flips_along_the_width():
-    images = np.zeros((200, 16, 16, 3), "float32")
-    images[:, 4, 3] = 1
-    _, rows, columns = np.nonzero(feed.crop_and_flip(images, np.random.default_rng(0))[..., 0])
-    assert set(rows) == set(range(2, 7)) and set(columns) == {*range(1, 6), *range(10, 15)}
+def test_the_flags_offer_what_the_commands_know():
+    assert tuple(architectures.BODIES) == flags.NETWORKS
+    assert tuple(recipes.OBJECTIVES) == flags.OBJECTIVES
+    assert tuple(assessment.ATTACKS) == flags.EVALUATION_ATTACKS
+
+
+def test_help_and_a_mistyped_flag_load_no_keras():
+    for flag, status in (("--help", 0), ("--epocs", 2)):
+        process = spawn("-X", "importtime", ROOT / "train.py", flag)
+        output = process.communicate()[0]
+        assert process.returncode == status and "keras" not in re.findall(r"\| +(\w+)", output)
+
+
+def test_image_files_are_decoded_once_to_the_same_pixels():
+    images, reads = np.float32([3 / 255, 0.123, 1]).reshape(3, 1, 1, 1), []
+
+    def read(rows):
+        reads.extend(rows)
+        return images[rows]
+
+    split = feed.decoded_once(data.Split(np.zeros(3), np.arange(3), read, decodes_files=True))
+    for rows in ([0, 1], [2, 1, 0], [1, 0]):
+        np.testing.assert_array_equal(split.images(rows), images[rows])
+    assert reads == [0, 1, 2]
 
 
 def test_a_limit_spreads_over_data_that_is_sorted_by_class():

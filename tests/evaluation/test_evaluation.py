@@ -32,6 +32,15 @@ def test_cascade_gives_the_authors_verdicts(fashion, name, epsilon):
 
 
 @pytest.mark.slow
+def test_cascade_gives_the_authors_verdicts_in_l2(fashion):
+    x, y = (each[:128] for each in fashion)
+    report = ka.evaluate(reference_model("pgd_cnn"), x, y, attack=ka.Cascade(1.0, norm=2, seed=0))
+    theirs = reference_verdicts("pgd_cnn.L2")[:128]
+    assert np.sum(report.robust & ~theirs) <= 1 and np.sum(theirs & ~report.robust) <= 3
+    assert np.linalg.norm((report.adversarial - x).reshape(128, -1), axis=1).max() < 1.0001
+
+
+@pytest.mark.slow
 def test_autoattack_gives_the_authors_verdicts(fashion):
     x, y = (each[:32] for each in fashion)
     report = ka.evaluate(reference_model("natural_cnn"), x, y, attack=ka.AutoAttack(0.03, seed=0))

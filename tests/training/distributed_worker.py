@@ -6,7 +6,7 @@ import sys
 
 import keras
 import numpy as np
-from helpers import BACKEND, mlp, table, wrap
+from helpers import BACKEND, mlp, numpy, table, wrap
 
 import keras_adv as ka
 from keras_adv import data
@@ -49,6 +49,20 @@ def noise_on_each_replica(devices):
     return logs["loss"][0], logs["adv_mse"][0]
 
 
+def new_rows_by_epoch(devices):
+    """Rows change their replica from one epoch to the next, and must be known there too."""
+    (x, y), found = table(), []
+    split = data.Split(y, np.arange(32), x.__getitem__)
+    batches = feed.Feed(split, 16, range(2), seed=0, share=devices.share)
+    with devices.scope():
+        model = wrap(mlp(), ka.WarmPGD(0.1), ka.Mix(1.0))
+        note = keras.callbacks.LambdaCallback(
+            on_epoch_end=lambda *_: found.append(int(numpy(model.memory.table.next_slot)[0]))
+        )
+        model.fit(batches, epochs=2, steps_per_epoch=2, shuffle=False, verbose=0, callbacks=[note])
+    return found
+
+
 if __name__ == "__main__":
     if BACKEND == "tensorflow" and "TF_CONFIG" not in os.environ:
         import tensorflow as tf
@@ -61,5 +75,6 @@ if __name__ == "__main__":
     else:
         devices = cluster.join()
     assert devices.replicas == 2
+    assert new_rows_by_epoch(devices) == [32, 32]
     with open(sys.argv[1], "w") as file:
         json.dump([results(devices), noise_on_each_replica(devices)], file)

@@ -20,7 +20,7 @@ from keras.src.backend.common.masking import get_keras_mask, set_keras_mask
 from keras.src.backend.common.stateless_scope import get_stateless_scope, in_stateless_scope
 from keras.src.models.functional import Functional
 
-from keras_adv.backend.patching import lent
+from keras_adv.backend.patching import intercept, lent
 
 __all__ = ["get_keras_mask", "in_stateless_scope", "set_keras_mask"]
 
@@ -59,8 +59,23 @@ def jax_trainer_using(jit: Any, in_place_of: Any) -> contextlib.AbstractContextM
     return lent(trainer, jit=jit) if is_usual else contextlib.nullcontext()
 
 
+@contextlib.contextmanager
+def jax_convolving_by(handler: Any) -> Iterator[None]:
+    """The gradients of JAX's convolutions look the function up in a private module."""
+    with contextlib.ExitStack() as stack:
+        for name in ("jax.lax", "jax._src.lax.convolution") if handler else ():
+            if hasattr(module := sys.modules.get(name), "conv_general_dilated"):
+                stack.enter_context(intercept(module, "conv_general_dilated", handler))
+        yield
+
+
 def jax_trace(tensor: Any) -> Any:
     return getattr(tensor, "_trace", None)
+
+
+def local_spec(spec: Any) -> Any:
+    """What one replica gets of a distributed dataset."""
+    return getattr(spec, "_value_specs", [spec])[0]
 
 
 def symbolic(x: Any) -> Any:

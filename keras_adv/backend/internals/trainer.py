@@ -41,7 +41,9 @@ class Trainer(keras.Model):
         super()._symbolic_build(iterator=iterator, data_batch=data_batch)
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Tree = None) -> None:
-        """Only TensorFlow's trainer has this."""
+        if backend.NAME != "tensorflow":
+            super()._maybe_symbolic_build(iterator=iterator, data_batch=data_batch)
+            return
         if iterator is not None and (strategy := self._distribute_strategy) is not None:
             # Across workers Keras would fail to average a batch, whose shapes are all that count.
             batch = next(next(iter(iterator))[2])
@@ -108,6 +110,25 @@ def for_workers(model: keras.Model, logs: Any) -> Any:
 def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
     is_known = getattr(model, "compiled", False) and hasattr(model, "_compile_config")
     return dict(model._compile_config.config) if is_known else None
+
+
+def has_usual_pace(model: Any) -> bool:
+    """Whether the user left XLA and the steps in a call to Keras."""
+    is_one_by_one = model.steps_per_execution == 1 and not (
+        model.run_eagerly or model._distribute_strategy
+    )
+    return is_one_by_one and model._own.jit_is_open and not model.jit_compile
+
+
+def at_pace(model: Any, steps: int) -> Any:
+    """Under XLA with so many steps in a call, unless that is 0."""
+    return lent(model, **({"_jit_compile": True, "steps_per_execution": steps} if steps else {}))
+
+
+def function_within(part: Any) -> Any:
+    """What a loss or a metric wraps, or an optimizer's schedule."""
+    found = (getattr(part, name, None) for name in ("fn", "_fn", "_learning_rate"))
+    return next((each for each in found if each is not None), None)
 
 
 def compiled_metrics(model: keras.Model) -> Any:

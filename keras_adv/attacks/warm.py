@@ -1,0 +1,89 @@
+"""PGD that goes on from where it last ended (Zheng et al., 2020)."""
+
+from typing import NamedTuple, Unpack
+
+import keras
+from keras import ops
+
+from keras_adv import arguments
+from keras_adv.arrays import rows
+from keras_adv.attacks import loop
+from keras_adv.attacks.base import Shared
+from keras_adv.attacks.iterative import Iterate
+from keras_adv.attacks.pgd import PGD
+from keras_adv.attacks.problem import Problem
+from keras_adv.backend import Key, Tensor, Tree, backend
+from keras_adv.threats.inputs import Point
+from keras_adv.threats.threat import ByFeature
+
+
+class Recalled(NamedTuple):
+    """For each row, whether it is remembered, and the direction of its last perturbation."""
+
+    known: Tensor
+    directions: Point  # in epsilons, at any scale
+
+
+@keras.saving.register_keras_serializable("keras_adv")
+class WarmPGD(PGD):
+    """Trains like PGD-10 at a fraction of the cost: each example's attack resumes in each epoch.
+
+    An `AdversarialModel` remembers the perturbations, in one byte for each feature of each example.
+    A batch with a row that it does not remember gets `PGD(steps=cold_steps)`, and so does any use
+    outside of training.
+
+    Args:
+        epsilon: The budget, in the units of the model's input.
+        steps: Steps from a remembered perturbation.
+        step_size: Of those steps; by default half of `epsilon`, and all of it for L1.
+        cold_steps: Steps from a random start.
+        max_bytes: The most memory that the perturbations may take.
+        **shared: The keywords of `Attack`.
+
+    Example:
+        >>> robust = ka.AdversarialModel(model, attack=ka.WarmPGD(0.1), objective=ka.Mix(1.0))
+    """
+
+    label = property(lambda self: type(self).__name__)
+    length = property(lambda self: self.cold_steps)
+
+    def __init__(
+        self,
+        epsilon: ByFeature,
+        *,
+        steps: int = 2,
+        step_size: ByFeature | None = None,
+        cold_steps: int = 10,
+        max_bytes: int = 2**30,
+        **shared: Unpack[Shared],
+    ) -> None:
+        super().__init__(
+            epsilon, steps=steps, step_size=step_size, random_start=True, restarts=1, **shared
+        )
+        self.cold_steps = arguments.check_count("cold_steps", cold_steps)
+        self.max_bytes = arguments.check_count("max_bytes", max_bytes)
+        if cold_steps < steps:
+            raise ValueError(
+                "Expected `cold_steps`, for rows that are not remembered, to be at least `steps`. "
+                f"Received: cold_steps={cold_steps}, steps={steps}"
+            )
+
+    def settings(self, x: Tree) -> list[Tree]:
+        return self.step_sizes(None, self.default_step, x)
+
+    def run(self, problem: Problem, key: Key, *recalled: Recalled) -> tuple[Point, Tensor]:
+        if not recalled:
+            return super().run(problem, key)
+        (known, directions), balls = recalled[0], problem.region.balls
+        *keys, key = backend.split(key, len(balls) + 1)
+        resumed = [
+            ball.project(ball.center + ball.epsilon * ball.unit(direction))
+            for ball, direction in zip(balls, directions)
+        ]
+        start = rows.where(known, resumed, [ball.random(k) for ball, k in zip(balls, keys)])
+        # All rows step together, so one that is new sets the pace.
+        is_warm = ops.all(known)
+        sizes = self.step_sizes(self.step_size, 1.0 if self.norm == 1 else 0.5, problem.region.x)
+        problem.settings = [ops.where(is_warm, *each) for each in zip(sizes, problem.settings)]
+        steps = ops.cast(ops.where(is_warm, self.steps, self.cold_steps), "int32")
+        return loop.climb(problem, list(map(Iterate, start)), steps, key)
