@@ -1,6 +1,7 @@
 """Starts the commands. It stands outside the package to get in before TensorFlow loads."""
 
 import contextlib
+import gc
 import os
 import runpy
 import signal
@@ -48,9 +49,12 @@ def _loading() -> Iterator[None]:
     # While it loads, TensorFlow's native code writes notices that no log level stops.
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
+    gc.disable()  # what is loaded stays, and searching it for garbage takes a quarter of the time
     try:
         yield
     finally:
+        gc.freeze()
+        gc.enable()
         os.dup2(stderr, 2)
         signal.signal(signal.SIGINT, usual)
         os.close(stderr)

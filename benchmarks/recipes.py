@@ -1,6 +1,6 @@
 """What each training method reaches on the full Fashion-MNIST, and how soon.
 
-    python benchmarks/recipes.py --data FASHION_MNIST_FOLDER [methods] [race] [collapse]
+    python benchmarks/recipes.py --data FASHION_MNIST_FOLDER [warm] [race] [methods] [collapse]
 
 Times are of the whole `train.py` process, without the final evaluation. Every model is scored at
 a budget of 0.1, whatever it was trained at.
@@ -8,6 +8,7 @@ a budget of 0.1, whatever it was trained at.
 
 import argparse
 import functools
+import itertools
 import shlex
 import subprocess
 import sys
@@ -67,18 +68,36 @@ def figures(model, test, count):
     return f"{report.clean_accuracy:.1%}", f"{report.robust_accuracy:.1%}{doubt}"
 
 
-def usual_recipe(data, path):
-    """PGD-10 for 10 epochs at a rate of 0.001, with CleverHans in `tf.function`."""
-    from contenders import cleverhans_step
+def optimizer_rate(steps):
+    """One cycle that peaks at 0.005, as `train.py` has it."""
+    rising = int(0.3 * steps)
+    return keras.optimizers.schedules.CosineDecay(
+        2e-4, steps - rising, warmup_target=5e-3, warmup_steps=rising
+    )
 
-    keras.utils.set_random_seed(0)
-    model = architectures.build("small-cnn", data.image_shape, 10)
-    step = cleverhans_step("fit", model, 10, rate=1e-3)
-    x, y = data.train.images(), data.train.labels.astype("int32")
-    for _ in range(10):
-        for rows in np.random.permutation(len(x))[: len(x) // 128 * 128].reshape(-1, 128):
-            step(x[rows], y[rows])
-    model.save(path)
+
+def ten_epochs(who, x, y, seed):
+    """The same network, optimizer and batches for the peer's PGD-10 and for `WarmPGD`."""
+    from contenders import cleverhans_step, crossentropy
+
+    keras.utils.set_random_seed(seed)
+    base, start = architectures.build("small-cnn", x.shape[1:], 10), time.perf_counter()
+    rate = optimizer_rate(10 * len(x) // 128)
+    if who == "WarmPGD":
+        model = ka.AdversarialModel(base, attack=ka.WarmPGD(0.1), objective=ka.Mix(1.0))
+        model.compile(keras.optimizers.Adam(rate), crossentropy())
+        model.fit(x, y, 128, epochs=10, verbose=0)
+    else:
+        step = cleverhans_step("fit", base, 10, rate)
+        for _ in range(10):
+            for rows in np.random.permutation(len(x)).reshape(-1, 128):
+                step(x[rows], y[rows])
+    return base, time.perf_counter() - start
+
+
+def whole_batches(data, count):
+    rows = slice(min(count, len(data.train)) // 128 * 128)
+    return data.train.images(rows), data.train.labels[rows].astype("int32")
 
 
 def collapse(data, count):
@@ -97,13 +116,19 @@ def collapse(data, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["methods", "race", "collapse"])
+    parser.add_argument("parts", nargs="*", default=["warm", "race", "methods", "collapse"])
     parser.add_argument("--data", required=True)
+    parser.add_argument("--images", type=int, default=60000, help="to train on, for warm")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     args = parser.parse_args()
     data = datasets.load(args.data)
     if args.peer:
-        return usual_recipe(data, args.peer)
+        return ten_epochs("CleverHans", *whole_batches(data, 60000), 0)[0].save(args.peer)
+    if "warm" in args.parts:
+        heading("Seed", "Attack", "Clean", "Cascade", "Seconds")
+        for seed, who in itertools.product(range(3), ("CleverHans", "WarmPGD")):
+            model, seconds = ten_epochs(who, *whole_batches(data, args.images), seed)
+            row(seed, who, *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "methods" in args.parts:
         heading("Flags", "Test images", "Clean", "Cascade", "Seconds")
         for flags, count in METHODS.items():
@@ -120,7 +145,7 @@ def main():
             path = Path(folder, "peer.keras")
             seconds = timed(__file__, "--data", args.data, "--peer", path)
             row(
-                "CleverHans, usual recipe",
+                "CleverHans, PGD-10 for 10 epochs",
                 *figures(keras.saving.load_model(path), data.test, 2000),
                 f"{seconds:.0f}",
             )

@@ -1,6 +1,8 @@
+import gc
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+gc.set_threshold(50_000)  # tracing makes many objects, and collecting slows it
 
 import keras
 import pytest

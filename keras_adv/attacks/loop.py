@@ -113,7 +113,7 @@ def climb(problem: Problem, states: list[Any], steps: Tensor, key: Key) -> tuple
 
     first = states, problem.region.center
     states, gradient = fusion.repeat(problem, steps, step, first)
-    return [each.x for each in states], _has(problem.region.balls, gradient)
+    return [each.x for each in states], fusion.on_balls(problem, "has", _has, gradient)
 
 
 def _noted(problem: Problem, result: Result, trial: Trial) -> Result:

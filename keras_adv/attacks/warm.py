@@ -7,12 +7,13 @@ from keras import ops
 
 from keras_adv import arguments
 from keras_adv.arrays import rows
-from keras_adv.attacks import loop
+from keras_adv.attacks import fusion, loop
 from keras_adv.attacks.base import Shared
 from keras_adv.attacks.iterative import Iterate
 from keras_adv.attacks.pgd import PGD
 from keras_adv.attacks.problem import Problem
 from keras_adv.backend import Key, Tensor, Tree, backend
+from keras_adv.threats.balls import Ball
 from keras_adv.threats.inputs import Point
 from keras_adv.threats.threat import ByFeature
 
@@ -74,16 +75,18 @@ class WarmPGD(PGD):
     def run(self, problem: Problem, key: Key, *recalled: Recalled) -> tuple[Point, Tensor]:
         if not recalled:
             return super().run(problem, key)
-        (known, directions), balls = recalled[0], problem.region.balls
-        *keys, key = backend.split(key, len(balls) + 1)
-        resumed = [
-            ball.project(ball.center + ball.epsilon * ball.unit(direction))
-            for ball, direction in zip(balls, directions)
-        ]
-        start = rows.where(known, resumed, [ball.random(k) for ball, k in zip(balls, keys)])
+        start_key, key = backend.split(key, 2)
+        start = fusion.on_balls(problem, "resume", _resumed, *recalled, start_key)
         # All rows step together, so one that is new sets the pace.
-        is_warm = ops.all(known)
+        is_warm = ops.all(recalled[0].known)
         sizes = self.step_sizes(self.step_size, 1.0 if self.norm == 1 else 0.5, problem.region.x)
         problem.settings = [ops.where(is_warm, *each) for each in zip(sizes, problem.settings)]
         steps = ops.cast(ops.where(is_warm, self.steps, self.cold_steps), "int32")
         return loop.climb(problem, list(map(Iterate, start)), steps, key)
+
+
+def _resumed(balls: list[Ball], recalled: Recalled, key: Key) -> Point:
+    offsets = [ball.epsilon * ball.unit(each) for ball, each in zip(balls, recalled.directions)]
+    noise = [ball.noise(each) for ball, each in zip(balls, backend.split(key, len(balls)))]
+    chosen = rows.where(recalled.known, offsets, noise)
+    return [ball.project(ball.center + each) for ball, each in zip(balls, chosen)]

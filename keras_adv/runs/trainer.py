@@ -90,7 +90,8 @@ class Training:
             "versions": versions(),
             "finished": False,
         }
-        title = "-".join([Path(data.name).stem.split(":")[0], Path(name).stem, recipe.attack])
+        kind = recipe.attack.removeprefix("warm-")
+        title = "-".join([Path(data.name).stem.split(":")[0], Path(name).stem, kind])
         folder = folder or files.free_path(Path("runs", title.replace(".", "_")))
         if cluster.is_chief:
             folders.create(folder)
