@@ -89,6 +89,40 @@ def table_mlp(x):
     return layers.Dense(32, "relu")(layers.Dense(64, "relu")(x))
 
 
+# No choice in the package was made with these four at hand.
+
+
+@network(COLOUR)
+def branches(x):
+    x = layers.Conv2D(16, 5, 2, "same", activation="silu")(x)
+    for _ in range(2):
+        paths = [layers.Conv2D(16, size, padding="same", activation="silu")(x) for size in (1, 3)]
+        x = layers.AveragePooling2D(2)(layers.Concatenate()(paths))
+    return layers.Flatten()(x)
+
+
+@network((96, 4))
+def dilated(x):
+    x = layers.Conv1D(32, 1)(x)
+    for rate in (1, 2, 4):
+        x = x + layers.Conv1D(32, 3, padding="causal", dilation_rate=rate, activation="tanh")(x)
+    return layers.GlobalMaxPooling1D()(x)
+
+
+@network((20, 12))
+def two_way_gru(x):
+    return layers.Dense(32, "relu")(layers.Bidirectional(layers.GRU(32))(x))
+
+
+@network((100,))
+def residual_mlp(x):
+    x = layers.Dense(128)(x)
+    for _ in range(3):
+        hidden = layers.Dense(256, "gelu")(layers.LayerNormalization()(x))
+        x = x + layers.Dense(128)(layers.Dropout(0.1)(hidden))
+    return x
+
+
 def build(name, policy="float32"):
     keras.utils.set_random_seed(0)
     keras.mixed_precision.set_global_policy(policy)

@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--nsl PYTHON] [PART ...]
 
-A part is a network, or one of tuned, interfaces, plain, memory and gpu. The default is all but gpu.
+A part is a network, or one of peers, interfaces, plain, memory and gpu. The default is all but gpu.
 
 Each contender runs once to compile, and then once in each of several rounds. A ratio is the
 median over rounds of our rate to that of the fastest peer, with the least and the greatest.
@@ -22,13 +22,24 @@ from typing import NamedTuple
 # Batch sizes, and the examples that make a timing of about a second.
 SIZES = {
     "mlp": [(128, 4096), (16, 1536)],
+    "table_mlp": [(128, 32768)],
     "small_cnn": [(128, 1536), (16, 768)],
     "pool_cnn": [(128, 512)],
+    "colour_cnn": [(128, 512)],
     "bn_net": [(128, 256)],
+    "separable": [(128, 512)],
+    "conv1d": [(128, 1024)],
+    "lstm": [(128, 1024)],
     "transformer": [(64, 128)],
     "resnet18": [(8, 16)],
+    "branches": [(128, 1024)],
+    "dilated": [(128, 1024)],
+    "two_way_gru": [(128, 1024)],
+    "residual_mlp": [(128, 4096)],
 }
-LIGHT = ("mlp", "small_cnn", "transformer")  # where CleverHans also runs under XLA
+# Where CleverHans also runs under XLA, and where torchattacks has a native copy of the network.
+LIGHT = ("mlp", "table_mlp", "small_cnn", "lstm", "transformer", "two_way_gru", "residual_mlp")
+TWINS = ("mlp", "small_cnn", "pool_cnn", "colour_cnn", "bn_net", "transformer", "resnet18")
 
 
 class Entry(NamedTuple):
@@ -37,7 +48,7 @@ class Entry(NamedTuple):
     bfloat16: bool = False
 
 
-OURS, OURS_BFLOAT16, OURS_JAX = Entry("ours"), Entry("ours", bfloat16=True), Entry("ours", "jax")
+OURS, OURS_JAX, OURS_TORCH = Entry("ours"), Entry("ours", "jax"), Entry("ours", "torch")
 FAST_PEERS = [Entry("cleverhans_graph"), Entry("torchattacks", "torch")]
 OTHER_PEERS = [Entry("cleverhans_eager"), Entry("foolbox"), Entry("art")]
 
@@ -108,80 +119,61 @@ def heading(*cells):
     row(*["---"] * len(cells))
 
 
-def attack_table(race_of, networks, with_nsl):
+def attack_table(race_of, networks, works):
     heading(
         "Work",
         "Network, batch",
-        "Ours, a second",
-        "Fastest peer",
+        "Examples a second",
         "To CleverHans in `tf.function`",
-        "To torchattacks",
-        "To the fastest",
-        "The same in bfloat16",
-        "JAX to TensorFlow",
-        "Compile, s: ours, JAX, peer",
+        "To the fastest peer",
+        "Which is",
+        "On JAX",
+        "On torch",
     )
-    medians, others = [], []
-    for work in ("fit", "generate"):
+    medians = []
+    for work in works:
         for network, (batch, examples) in ((n, size) for n in networks for size in SIZES[n]):
-            peers = FAST_PEERS + [Entry("cleverhans_xla")] * (network in LIGHT)
-            if batch == 128 and network == "small_cnn" and work == "fit":
-                peers = peers + OTHER_PEERS + [Entry("nsl", "nsl")] * with_nsl
-            reduced = [entry._replace(bfloat16=True) for entry in FAST_PEERS]
-            race = race_of(
-                [OURS, OURS_BFLOAT16, OURS_JAX, *peers, *reduced], work, network, batch, examples
-            )
-            ratios = [
-                *(race.ratios(OURS, [peer]) for peer in FAST_PEERS),
-                race.ratios(OURS, peers),
-                race.ratios(OURS_BFLOAT16, peers + reduced),
-                race.ratios(OURS_JAX, [OURS]),
-            ]
-            medians.append(list(map(statistics.median, ratios)))
+            peers = FAST_PEERS[: 1 + (network in TWINS)]
+            peers += [Entry("cleverhans_xla")] * (network in LIGHT)
+            race = race_of([OURS, OURS_JAX, OURS_TORCH, *peers], work, network, batch, examples)
+            ratios = [race.ratios(OURS, peers[:1]), race.ratios(OURS, peers)]
+            backends = [statistics.median(race.ratios(e, [OURS])) for e in (OURS_JAX, OURS_TORCH)]
+            medians.append([*map(statistics.median, ratios), *backends])
             fastest = min(peers, key=lambda peer: statistics.median(race.ratios(OURS, [peer])))
-            compiles = ", ".join(f"{race.compile[each]:.1f}" for each in (OURS, OURS_JAX, fastest))
-            row(
-                work,
-                f"{network}, {batch}",
-                f"{race.rate(OURS):,.0f}",
-                fastest.name,
-                *map(spread, ratios),
-                compiles,
-            )
-            if OTHER_PEERS[0] in peers:
-                others.append((network, {e.name: spread(race.ratios(OURS, [e])) for e in peers}))
-    means = (f"**{statistics.geometric_mean(each):.2f}**" for each in zip(*medians))
-    row("**Geometric mean**", "", "", "", *means, "")
-    if others:
-        heading("fit, float32", *others[0][1])
-        for network, ratios in others:
-            row(network, *ratios.values())
+            cells = (*map(spread, ratios), fastest.name, *(f"{each:.2f}" for each in backends))
+            row(work, f"{network}, {batch}", f"{race.rate(OURS):,.0f}", *cells)
+    means = [f"**{statistics.geometric_mean(each):.2f}**" for each in zip(*medians)]
+    row("**Geometric mean**", "", "", *means[:2], "", *means[2:])
 
 
 def gpu_table(race_of):
     heading(
+        "Attack",
         "Precision",
         "Ours on JAX, a second",
         "To torchattacks",
         "To it in a CUDA graph",
         "Compile, s",
     )
-    for ours in (OURS_JAX, Entry("ours_mixed", "jax", bfloat16=True)):
-        names = ("torchattacks", "torchattacks_cuda_graph")
-        peers = [Entry(name, "torch", ours.bfloat16) for name in names]
-        race = race_of([ours, *peers], "fit", "resnet18", 128, 6144)
-        ratios = (spread(race.ratios(ours, [peer])) for peer in peers)
-        precision = "bfloat16" if ours.bfloat16 else "float32"
-        row(precision, f"{race.rate(ours):,.0f}", *ratios, f"{race.compile[ours]:.0f}")
+    for bfloat16 in (False, True):
+        names = {"PGD-10": "ours_mixed" if bfloat16 else "ours", "WarmPGD": "ours_warm"}
+        ours = {attack: Entry(name, "jax", bfloat16) for attack, name in names.items()}
+        peers = [Entry(n, "torch", bfloat16) for n in ("torchattacks", "torchattacks_cuda_graph")]
+        race = race_of([*ours.values(), *peers], "fit", "resnet18", 128, 6144)
+        for attack, entry in ours.items():
+            ratios = (spread(race.ratios(entry, [peer])) for peer in peers)
+            cells = (f"{race.rate(entry):,.0f}", *ratios, f"{race.compile[entry]:.0f}")
+            row(attack, "bfloat16" if bfloat16 else "float32", *cells)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", default=[*SIZES, "tuned", "interfaces", "plain", "memory"]
+        "parts", nargs="*", default=[*SIZES, "peers", "interfaces", "plain", "memory"]
     )
     parser.add_argument("--nsl", metavar="PYTHON", help="the Python of an environment with NSL")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--work", choices=("fit", "generate"), help="default: both")
     args = parser.parse_args()
 
     @functools.cache
@@ -192,19 +184,14 @@ def main():
         return Race(worker, entries, rounds, *job)
 
     if networks := [name for name in args.parts if name in SIZES]:
-        attack_table(race_of, networks, bool(args.nsl))
+        attack_table(race_of, networks, [args.work] if args.work else ["fit", "generate"])
     if "gpu" in args.parts:
         gpu_table(race_of)
-    if "tuned" in args.parts:
-        heading("fit, tuned", "Ours, a second", "To the fastest peer")
-        tuned, peers = Entry("ours_tuned"), [*FAST_PEERS, Entry("cleverhans_xla")]
-        for network, size in ((n, size) for n in ("mlp", "small_cnn") for size in SIZES[n]):
-            race = race_of([tuned, *peers], "fit", network, *size)
-            row(
-                f"{network}, {size[0]}",
-                f"{race.rate(tuned):,.0f}",
-                spread(race.ratios(tuned, peers)),
-            )
+    if "peers" in args.parts:
+        peers = OTHER_PEERS + [Entry("nsl", "nsl")] * bool(args.nsl)
+        race = race_of([OURS, *peers], "fit", "small_cnn", 128, 1536)
+        heading(*(peer.name for peer in peers))
+        row(*(spread(race.ratios(OURS, [peer])) for peer in peers))
     if "interfaces" in args.parts:
         heading("small_cnn, 128", "Ours, a second", "To the fastest peer")
         for work in ("evaluate", "ka.evaluate", "callback"):
