@@ -14,7 +14,7 @@ from keras_adv import arguments, columns
 from keras_adv.arrays import rows
 from keras_adv.backend import Tensor, Tree, backend
 
-BlockAttack = Callable[[Tree, Tree, Any], list[np.ndarray]]
+type BlockAttack = Callable[[Tree, Tree, Any], list[np.ndarray]]
 
 # Input values in a block. Attacks hold state for one block at a time, so memory stays flat.
 BLOCK_VALUES = 2**21

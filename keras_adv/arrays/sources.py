@@ -13,7 +13,7 @@ from keras_adv import arguments, columns
 from keras_adv.arrays import batches, rows
 from keras_adv.backend import Tree, internals
 
-Data = Tree | Iterable[Tree]  # arrays, frames, or a dataset of batches as `fit` takes it
+type Data = Tree | Iterable[Tree]  # arrays, frames, or a dataset of batches as `fit` takes it
 KERAS_BATCH_SIZE = 32  # what `steps` counts in arrays, by default
 MOST_WAITING_BLOCKS = 4  # the examples that wait for others of their shape
 

@@ -19,7 +19,7 @@ from keras_adv.threats.inputs import Point, perturbable
 MOST_UNROLLED_STEPS = 50  # past this, compiling costs more than the speed gives back
 LEAST_FEATURES = 256  # below which fusing a step saves less than its call costs
 
-Work = Callable[[Tree, Key], Tree]
+type Work = Callable[[Tree, Key], Tree]
 _shared: dict[Hashable, Callable[..., Tree]] = {}
 
 

@@ -1,7 +1,7 @@
 """The protocol of an iterative attack: a start and a step."""
 
 from collections.abc import Hashable
-from typing import Any, Generic, NamedTuple, TypeVar, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import keras
 from keras import ops
@@ -20,7 +20,6 @@ from keras_adv.threats.balls import Ball
 from keras_adv.threats.inputs import Point, perturbable, with_perturbed
 from keras_adv.threats.threat import ByFeature
 
-State = TypeVar("State", bound=Any)
 # These reach a search's graph as tensors, or not at all, so a new value compiles nothing.
 _NOT_TRACED = {"epsilon", "bounds", "mask", "seed", "steps", "queries", "step_size", "restarts"}
 
@@ -42,7 +41,7 @@ class Feedback(NamedTuple):
     setting: Tree
 
 
-class IterativeAttack(Attack, Generic[State]):
+class IterativeAttack[State: Any](Attack):
     """The base of attacks that write `start` and `step`, for one input of the model at a time.
 
     A state is a named tuple of tensors with a row for each example. Its `x` is the point to try.

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import keras
 from keras import ops
@@ -15,8 +15,6 @@ from keras_adv.scores.view import ModelView
 from keras_adv.threats.balls import Region
 from keras_adv.threats.inputs import Point
 
-Tried = TypeVar("Tried", bound=Any)  # a named tuple with `loss` and `fooled`
-
 
 class Trial(NamedTuple):
     """How the model fared at a point."""
@@ -27,7 +25,10 @@ class Trial(NamedTuple):
     gradient: Point | tuple[()] = ()
 
 
-def keep_worst(old: Tried, new: Tried, where: Callable[..., Tree] = rows.where) -> Tried:
+# `Tried` is a named tuple with `loss` and `fooled`.
+def keep_worst[Tried: Any](
+    old: Tried, new: Tried, where: Callable[..., Tree] = rows.where
+) -> Tried:
     """For each example the more harmful: a point that fools the model, and then a higher loss."""
     is_worse = (new.fooled & ~old.fooled) | ((new.fooled == old.fooled) & (new.loss >= old.loss))
     return where(is_worse, new, old)

@@ -12,9 +12,9 @@ from keras import ops
 Tensor = Any
 Tree = Any  # a tensor, or lists, tuples and dicts of them
 Key = Any  # randomness is a function of one, since a SeedGenerator cannot advance in a JAX loop
-Function = Callable[..., Any]
-Variables = Sequence[keras.Variable]
-Context = contextlib.AbstractContextManager[Any]
+type Function = Callable[..., Any]
+type Variables = Sequence[keras.Variable]
+type Context = contextlib.AbstractContextManager[Any]
 
 
 class Backend:

@@ -15,7 +15,7 @@ from keras import ops
 
 from keras_adv.backend import Tensor, backend, internals, patching
 
-Kernel = Callable[[Tensor], Tensor]
+type Kernel = Callable[[Tensor], Tensor]
 
 MOST_PATCH_VALUES = 32  # past this, writing out every patch costs more than it saves
 

@@ -19,7 +19,7 @@ MAX_CHOSEN_SIDE = 224
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _INSPECTED = 64
 
-ImageFile = str | PathLike[str] | bytes  # a path, or the contents of a file
+type ImageFile = str | PathLike[str] | bytes  # a path, or the contents of a file
 
 
 def read_image(

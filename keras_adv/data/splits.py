@@ -10,8 +10,8 @@ from numpy.typing import ArrayLike
 
 from keras_adv.arguments import check_count
 
-Shape = tuple[int, int, int]
-OpenShape = tuple[int | None, int | None, int | None]  # `None` leaves that size to the images
+type Shape = tuple[int, int, int]
+type OpenShape = tuple[int | None, int | None, int | None]  # `None` leaves that size to the images
 ANY_SHAPE: OpenShape = (None, None, None)
 
 

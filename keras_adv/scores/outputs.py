@@ -67,7 +67,7 @@ class Scores:
         return Scores(rows.each(cut, self.outputs), activations)
 
 
-Loss = Callable[[Tree, Scores], Tensor]  # labels and scores in, a value for each example out
+type Loss = Callable[[Tree, Scores], Tensor]  # labels and scores in, a value for each example out
 
 
 def classes_last(logits: Tensor, binary: bool = False) -> Tensor:

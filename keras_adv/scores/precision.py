@@ -23,7 +23,7 @@ _BETWEEN = (
     layers.ZeroPadding2D,
 )
 
-Loans = list[tuple[keras.Layer, dict[str, Any]]]  # the attributes to lend to each layer
+type Loans = list[tuple[keras.Layer, dict[str, Any]]]  # the attributes to lend to each layer
 
 
 def loans(model: Any, precision: str | None) -> Loans:

@@ -10,15 +10,13 @@ import sysconfig
 import types
 import zlib
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_adv.backend import Tree, backend, internals
 from keras_adv.scores import xla
-
-Value = TypeVar("Value")
 
 MOST_CACHED = 32  # for each model
 MOST_ITEMS = 4096  # of one container or array
@@ -108,7 +106,9 @@ class _Store:
         self.entries: dict[Hashable, Any] = {}
 
 
-def cached(model: Any, signature: Hashable, make: Callable[[], Value], reads: Any = None) -> Value:
+def cached[Value](
+    model: Any, signature: Hashable, make: Callable[[], Value], reads: Any = None
+) -> Value:
     """`make()`, kept until the model changes, or anything else that it `reads`."""
     if not isinstance(model, keras.Layer) or backend.NAME == "torch":
         return make()

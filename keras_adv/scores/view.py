@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import keras
 from keras import ops
@@ -14,7 +14,7 @@ from keras_adv.scores import precision, prediction
 from keras_adv.scores.activations import Activations
 from keras_adv.scores.outputs import Loss, Scores
 
-Model: TypeAlias = keras.Layer | Callable[..., Tree]
+type Model = keras.Layer | Callable[..., Tree]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

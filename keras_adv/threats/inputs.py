@@ -12,7 +12,7 @@ from keras_adv import columns
 from keras_adv.arrays import rows
 from keras_adv.backend import Tensor, Tree
 
-Point = list[Tensor]  # the inputs of a batch that can be attacked, in float32
+type Point = list[Tensor]  # the inputs of a batch that can be attacked, in float32
 
 
 def is_perturbable(x: Tensor) -> bool:

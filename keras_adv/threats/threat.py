@@ -18,8 +18,10 @@ from keras_adv.threats.inputs import for_each_input, perturbable, with_perturbed
 # Resizing overshoots the pixel range a little. Such data is attacked as it is, never clipped.
 BOUNDS_TOLERANCE = 0.01
 
-ByFeature = ArrayLike | Sequence[Any] | Mapping[Any, Any]  # or one for all, or one for each input
-Bounds = Sequence[Any] | Mapping[Any, Any] | None
+type ByFeature = (
+    ArrayLike | Sequence[Any] | Mapping[Any, Any]
+)  # or one for all, or one for each input
+type Bounds = Sequence[Any] | Mapping[Any, Any] | None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -12,7 +12,7 @@ from keras_adv.backend import Key, Tensor, Tree, backend, internals, patching
 from keras_adv.scores.activations import Activations
 from keras_adv.threats.inputs import as_floats
 
-Perturb = Callable[[Tree, Tree], Tree]
+type Perturb = Callable[[Tree, Tree], Tree]
 ALL = slice(None)
 
 
