@@ -62,7 +62,9 @@ class Witness(layers.Layer):
 
 def linear(*first):
     """A linear model of small images, data, and the least L-infinity change that breaks each."""
-    model = keras.Sequential([keras.Input((4, 4, 1)), *first, layers.Flatten(), layers.Dense(2)])
+    # Centred, so that the least change is under 0.2 and never meets the bounds.
+    head = [layers.Rescaling(1.0, offset=-0.5), layers.Flatten(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input((4, 4, 1)), *first, *head])
     x = np.random.default_rng(0).uniform(0.3, 0.7, (32, 4, 4, 1)).astype("float32")
     with backend.without_tf32():
         points = np.concatenate([x, x[:1] + np.eye(16, dtype="float32").reshape(16, 4, 4, 1)])
@@ -91,7 +93,9 @@ def check_fit(_):
         model.compile("sgd", LOSS, metrics=["accuracy"], jit_compile=jit_compile)
         assert model.jit_compile == (jit_compile == "auto" and backend.NAME != "torch")
         validation = (x, y) if jit_compile else None
-        logs = model.fit(x, y, shuffle=False, validation_data=validation, verbose=0).history
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*did not predict")  # as TF32's rounding would cause
+            logs = model.fit(x, y, shuffle=False, validation_data=validation, verbose=0).history
         assert not validation or logs["val_adv_accuracy"] <= logs["val_accuracy"]
         losses.append(logs["loss"][0])
     np.testing.assert_allclose(*losses, rtol=5e-3)

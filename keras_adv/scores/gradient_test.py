@@ -1,5 +1,6 @@
 """Tests a gradient: what it predicts for a small step, against what the model then does."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -35,9 +36,17 @@ def errors(view: ModelView, region: Region, outputs: str | None, key: Key) -> Te
     such as the ties of max-pooling on a flat background.
     """
     view = view.for_gradients("float32")
-    region = padding.excluded(view, region)
     has_half_weights = any("16" in each.dtype for each in internals.layers_of(view.model))
-    rounding = HALF_ROUNDING if has_half_weights else ROUNDING
+    # TensorFlow reads its TF32 setting when a graph runs, so a traced step cannot turn it off.
+    keeps_tf32 = backend.NAME == "tensorflow" and backend.uses_tf32()
+    rounding = HALF_ROUNDING if has_half_weights or keeps_tf32 else ROUNDING
+    with contextlib.nullcontext() if keeps_tf32 else backend.without_tf32():
+        return _errors(view, padding.excluded(view, region), outputs, key, rounding)
+
+
+def _errors(
+    view: ModelView, region: Region, outputs: str | None, key: Key, rounding: float
+) -> Tensor:
     keys = backend.split(key, 4)
 
     def margin(point: Point) -> tuple[Tensor, Tensor]:

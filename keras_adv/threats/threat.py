@@ -18,9 +18,8 @@ from keras_adv.threats.inputs import for_each_input, perturbable, with_perturbed
 # Resizing overshoots the pixel range a little. Such data is attacked as it is, never clipped.
 BOUNDS_TOLERANCE = 0.01
 
-type ByFeature = (
-    ArrayLike | Sequence[Any] | Mapping[Any, Any]
-)  # or one for all, or one for each input
+# One value for all, for each feature, or for each input.
+type ByFeature = ArrayLike | Sequence[Any] | Mapping[Any, Any]
 type Bounds = Sequence[Any] | Mapping[Any, Any] | None
 
 
