@@ -1,6 +1,8 @@
 """What each training method reaches on the full Fashion-MNIST, and how soon.
 
-    python benchmarks/recipes.py --data FASHION_MNIST_FOLDER [warm] [race] [methods] [collapse]
+    python benchmarks/recipes.py --data FASHION_MNIST_FOLDER [PART ...]
+
+A part is one of warm, race, methods, collapse and commands. The default is all.
 
 Times are of the whole `train.py` process, without the final evaluation. Every model is scored at
 a budget of 0.1, whatever it was trained at.
@@ -9,6 +11,7 @@ a budget of 0.1, whatever it was trained at.
 import argparse
 import functools
 import itertools
+import re
 import shlex
 import subprocess
 import sys
@@ -18,12 +21,14 @@ from pathlib import Path
 
 import keras
 import numpy as np
+from PIL import Image
 from speed import heading, row
 
 import keras_adv as ka
 from keras_adv import data as datasets
 from keras_adv.runs import architectures
 
+TRAIN = Path(__file__).resolve().parents[1] / "train.py"
 SHORT = "--epochs 5"
 # The flags of each run, and the test images that judge it.
 METHODS = {
@@ -41,16 +46,16 @@ METHODS = {
 QUICK = "--epochs 2 --steps 2"
 
 
-def timed(*arguments):
+def timed(*arguments, check=True):
     start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, stdout=sys.stderr)
+    subprocess.run([sys.executable, *arguments], check=check, stdout=sys.stderr)
     return time.perf_counter() - start
 
 
 def train(args, flags):
     with tempfile.TemporaryDirectory() as folder:
         options = ["--data", args.data, "--out", folder, "--limit", "0", *shlex.split(flags)]
-        seconds = timed(Path(__file__).parents[1] / "train.py", *options)
+        seconds = timed(TRAIN, *options)
         return keras.saving.load_model(Path(folder, "model.keras")), seconds
 
 
@@ -114,9 +119,29 @@ def collapse(data, count):
     row(by_epoch, [epoch + 1 for epoch in guard.collapses], *figures(base, data.test, count))
 
 
+def commands():
+    """The start of `train.py`, and its epochs on image files beside the same images in memory."""
+    heading("`--help`, s", "A mistyped flag, s", "Files to memory, from the second epoch")
+    starts = [min(timed(TRAIN, flag, check=False) for _ in range(3)) for flag in ("-h", "--epocs")]
+    sample, milliseconds = datasets.load("sample").train, []
+    pixels = np.rint(255 * sample.images()[..., 0]).astype("uint8")
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(Path(folder, "images.npz"), x=pixels, y=sample.labels)
+        for index, (image, label) in enumerate(zip(pixels, sample.labels)):
+            Path(folder, "images", str(label)).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(Path(folder, "images", str(label), f"{index}.png"))
+        for source in ("images.npz", "images"):
+            flags = ["--data", source, "--attack", "warm-pgd", "--epochs", "8", "--limit", "0"]
+            log = subprocess.check_output([sys.executable, TRAIN, *flags], cwd=folder, text=True)
+            milliseconds.append(np.median(np.array(re.findall(r"(\d+)ms/step", log)[1:], float)))
+    row(*(f"{each:.2f}" for each in (*starts, milliseconds[0] / milliseconds[1])))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["warm", "race", "methods", "collapse"])
+    parser.add_argument(
+        "parts", nargs="*", default=["warm", "race", "methods", "collapse", "commands"]
+    )
     parser.add_argument("--data", required=True)
     parser.add_argument("--images", type=int, default=60000, help="to train on, for warm")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
@@ -151,6 +176,8 @@ def main():
             )
         model, seconds = train(args, QUICK)
         row(f"`train.py {QUICK}`", *figures(model, data.test, 2000), f"{seconds:.0f}")
+    if "commands" in args.parts:
+        commands()
     if "collapse" in args.parts:
         collapse(data, 1000)
 

@@ -285,6 +285,25 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes_exactly(
     assert_same_weights(folders.open_model("run")[0], folders.open_model(run)[0])
 
 
+@pytest.mark.slow
+def test_a_warm_run_resumes_with_its_perturbations(small, monkeypatch):
+    flags = ["train", "--data", small, "--attack", "warm-pgd", "--augment", "--epochs", "4", *QUICK]
+    assert main([*flags, "--out", "whole"]) == 0
+    write = folders.write_history
+
+    def stop_after_two(folder, history, **options):
+        write(folder, history, **options)
+        if len(history) == 2:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(folders, "write_history", stop_after_two)
+        assert main([*flags, "--out", "run"]) == 130
+    assert main(["train", "--resume", "run"]) == 0
+    assert Path("run/history.csv").read_text() == Path("whole/history.csv").read_text()
+    assert_same_weights(folders.open_model("run")[0], folders.open_model("whole")[0], atol=0)
+
+
 @pytest.fixture
 def children_hear_ctrl_c():
     """A background job ignores SIGINT and hands that on, unless it has a handler."""
