@@ -128,6 +128,10 @@ class Backend:
         """Whether XLA lacks an operation of `function`, on tensors like `specs`. Nothing is run."""
         return False
 
+    def processes(self, model: keras.Model) -> int:
+        """How many train this model together."""
+        return 1
+
     def from_all_replicas(self, batch: Tree) -> Tree:
         """The rows of every replica, joined. Numbers must be exact in float32."""
         return batch

@@ -111,6 +111,9 @@ class Jax(Backend):
     def turn_off_tf32(self, undo: contextlib.ExitStack) -> None:
         undo.enter_context(jax.default_matmul_precision("highest"))
 
+    def processes(self, model: keras.Model) -> int:
+        return jax.process_count()
+
     def next_key(self, generator: keras.random.SeedGenerator) -> Key:
         if not self.is_traced() or internals.in_stateless_scope():
             return super().next_key(generator)

@@ -153,6 +153,11 @@ class TensorFlow(Backend):
             with tf.init_scope():
                 model(internals.symbolic(x))
 
+    def processes(self, model: keras.Model) -> int:
+        strategy = model.distribute_strategy
+        replicas = strategy.num_replicas_in_sync
+        return replicas // len(strategy.extended.worker_devices) if replicas > 1 else 1
+
     def from_all_replicas(self, batch: Tree) -> Tree:
         if not tf.distribute.has_strategy():
             return batch

@@ -14,7 +14,7 @@ from keras import ops
 
 from keras_adv import columns
 from keras_adv.arrays import sources
-from keras_adv.backend import Tensor, Tree, patching
+from keras_adv.backend import Tensor, Tree, backend, patching
 from keras_adv.backend.internals import layers_of, trainer
 from keras_adv.backend.internals.trainer import PREFIX
 from keras_adv.scores import gradient_test, prediction, traces
@@ -213,7 +213,8 @@ class MonitoredModel(trainer.Trainer):
         if trains and self.memory:
             given, steps = call.arguments, call.arguments.get("steps_per_epoch")
             given["x"], first, count = sources.glimpse(given["x"], steps)
-            self.memory.reserve(self, first, count)
+            # Each process may feed only its share, and the table holds all of them.
+            self.memory.reserve(self, first, count and count * backend.processes(self))
             watch.is_whole_pass = steps is None
         self._drop_stale_steps()
         self.monitor.begin(self)

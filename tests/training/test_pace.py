@@ -27,7 +27,7 @@ def trained(*first, y=None, callbacks=(), **options):
 
 def test_a_light_network_trains_alike_at_any_pace():
     seen = []
-    each_batch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, _: seen.append(n))
+    each_batch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: seen.append(n))
     predicts = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: seen.append(len(predicts.model.predict(table(99)[0], verbose=0)))
     )
