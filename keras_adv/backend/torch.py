@@ -27,6 +27,12 @@ class Torch(Backend):
                 found = [torch.zeros_like(each) for each in inputs]
         return values.detach(), keras.tree.map_structure(ops.stop_gradient, extra), list(found)
 
+    def bits(self, x: Tensor) -> Tensor:
+        return x.detach().view(torch.int32)
+
+    def write_rows(self, variable: keras.Variable, indices: Tensor, values: Tensor) -> None:
+        variable.value.data[indices] = values
+
     def on_cpu(self) -> bool:
         return not torch.cuda.is_available()
 
