@@ -72,8 +72,11 @@ class PGD(IterativeAttack[Iterate]):
 
     @property
     def default_step(self) -> float:
+        return self.step_for(self.length)
+
+    def step_for(self, steps: int) -> float:
         # An L1 step must also outweigh the features that earlier steps chose.
-        return min((10 if self.norm == 1 else 2.5) / self.length, 1.0)
+        return min((10 if self.norm == 1 else 2.5) / steps, 1.0)
 
     @property
     def fusion_key(self) -> Hashable:

@@ -23,6 +23,7 @@ class Recalled(NamedTuple):
 
     known: Tensor
     directions: Point  # in epsilons, at any scale
+    will_return: Tensor  # whether all rows are sure to come back for several epochs
 
 
 @keras.saving.register_keras_serializable("keras_adv")
@@ -37,7 +38,8 @@ class WarmPGD(PGD):
         epsilon: The budget, in the units of the model's input.
         steps: Steps from a remembered perturbation.
         step_size: Of those steps; by default half of `epsilon`, and all of it for L1.
-        cold_steps: Steps from a random start.
+        cold_steps: Steps from a random start. By default 10, but `steps + 1` in the first of five
+            or more epochs on arrays, since the later ones are sure to go on with each attack.
         max_bytes: The most memory that the perturbations may take.
         **shared: The keywords of `Attack`.
 
@@ -54,13 +56,15 @@ class WarmPGD(PGD):
         *,
         steps: int = 2,
         step_size: ByFeature | None = None,
-        cold_steps: int = 10,
+        cold_steps: int | None = None,
         max_bytes: int = 2**30,
         **shared: Unpack[Shared],
     ) -> None:
         super().__init__(
             epsilon, steps=steps, step_size=step_size, random_start=True, restarts=1, **shared
         )
+        self.first_steps = steps + 1 if cold_steps is None else cold_steps
+        cold_steps = max(steps + 1, 10) if cold_steps is None else cold_steps
         self.cold_steps = arguments.check_count("cold_steps", cold_steps)
         self.max_bytes = arguments.check_count("max_bytes", max_bytes)
         if cold_steps < steps:
@@ -78,10 +82,19 @@ class WarmPGD(PGD):
         start_key, key = backend.split(key, 2)
         start = fusion.on_balls(problem, "resume", _resumed, *recalled, start_key)
         # All rows step together, so one that is new sets the pace.
-        is_warm = ops.all(recalled[0].known)
-        sizes = self.step_sizes(self.step_size, 1.0 if self.norm == 1 else 0.5, problem.region.x)
-        problem.settings = [ops.where(is_warm, *each) for each in zip(sizes, problem.settings)]
-        steps = ops.cast(ops.where(is_warm, self.steps, self.cold_steps), "int32")
+        is_warm, will_return, x = (
+            ops.all(recalled[0].known),
+            recalled[0].will_return,
+            problem.region.x,
+        )
+
+        def choose(warm: Tensor, first: Tensor, cold: Tensor) -> Tensor:
+            return ops.where(is_warm, warm, ops.where(will_return, first, cold))
+
+        warm = self.step_sizes(self.step_size, 1.0 if self.norm == 1 else 0.5, x)
+        first = self.step_sizes(None, self.step_for(self.first_steps), x)
+        problem.settings = list(map(choose, warm, first, problem.settings))
+        steps = ops.cast(choose(self.steps, self.first_steps, self.cold_steps), "int32")
         return loop.climb(problem, list(map(Iterate, start)), steps, key)
 
 

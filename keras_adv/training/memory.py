@@ -21,6 +21,7 @@ from keras_adv.training.row_table import MOST_ROWS, RowTable
 
 FIRST_BYTES = 2**26  # for data of unknown length
 BYTES_TO_FIND_A_ROW = 12
+EPOCHS_FOR_A_SHORT_START = 5
 
 
 class Frame(NamedTuple):
@@ -50,11 +51,12 @@ class Memory:
         self.stored: list[np.ndarray] = []
         # All batches and rows since the last review, and those that were new.
         self.counts = step_variable("warm_starts", [0, 0, 0, 0], "sum")
+        self.will_return = step_variable("rows_will_return", [0], "mean")
         self._new_rows, self._cold_epochs, self._warned = 0, 0, False
 
     @property
     def variables(self) -> list[Any]:
-        return [self.counts, *(self.table.variables if self.table else ())]
+        return [self.counts, self.will_return, *(self.table.variables if self.table else ())]
 
     def attack(self, attack: WarmPGD, view: ModelView, x: Tree, y: Tree) -> tuple[Point, Any]:
         table, frame = self.table, _frame.get()
@@ -68,7 +70,8 @@ class Memory:
             ops.reshape(ops.cast(flat[:, first:last], "float32"), (-1, *shape))
             for first, last, shape in zip(ends, ends[1:], shapes)
         ]
-        recalled = Recalled(place.known, [frame.forward(old[0])] if frame else old)
+        directions = [frame.forward(old[0])] if frame else old
+        recalled = Recalled(place.known, directions, self.will_return[0] > 0)
         point, had_gradient = attack.solve(view, x, y, recalled)
         region = attack.threat.around(x)
         new = backend.fused(_directions)(point, region.center, [b.epsilon for b in region.balls])
@@ -86,6 +89,11 @@ class Memory:
             is_same = self.table is not None and self.table.width == width
             if count is not None or not is_same:
                 self._resize(model, count or FIRST_BYTES // (width + BYTES_TO_FIND_A_ROW), width)
+
+    def expect(self, count: int = 0, epochs: int = 0) -> None:
+        """For the rest of this epoch: `count` rows will be seen, unchanged, in so many epochs."""
+        has_room = self.table is not None and count <= self.table.capacity
+        self.will_return.assign([float(has_room and epochs >= EPOCHS_FOR_A_SHORT_START)])
 
     def _resize(self, model: Any, count: int, width: int) -> bool:
         """A new table starts empty. Returns whether one was made."""
@@ -121,6 +129,7 @@ class Memory:
 
     def review(self, model: Any, is_whole_pass: bool) -> None:
         """After an epoch. One that fills the table is cold, but the next should not be."""
+        self.expect()
         self._cold_epochs = self._cold_epochs + 1 if self.grow(model, is_whole_pass) else 0
         if self._cold_epochs > 1:
             self._warn(

@@ -14,7 +14,7 @@ from keras import ops
 
 from keras_adv import columns
 from keras_adv.arrays import sources
-from keras_adv.backend import Tensor, Tree, backend, patching
+from keras_adv.backend import Tensor, Tree, backend, internals, patching
 from keras_adv.backend.internals import layers_of, trainer
 from keras_adv.backend.internals.trainer import PREFIX
 from keras_adv.scores import gradient_test, prediction, traces
@@ -189,6 +189,8 @@ class MonitoredModel(trainer.Trainer):
             return self._watched(super().fit, args, kwargs, trains=True)
         finally:
             self.ramp.assign([1.0, 0.0])
+            if self.memory:
+                self.memory.expect()
 
     @functools.wraps(keras.Model.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
@@ -211,11 +213,7 @@ class MonitoredModel(trainer.Trainer):
             call.arguments["callbacks"] = [watch, *keras.tree.flatten(callbacks or [])]
         self._take_frames(call.arguments)
         if trains and self.memory:
-            given, steps = call.arguments, call.arguments.get("steps_per_epoch")
-            given["x"], first, count = sources.glimpse(given["x"], steps)
-            # Each process may feed only its share, and the table holds all of them.
-            self.memory.reserve(self, first, count and count * backend.processes(self))
-            watch.is_whole_pass = steps is None
+            watch.is_whole_pass = self._prepare_memory(call.arguments)
         self._drop_stale_steps()
         self.monitor.begin(self)
         try:
@@ -226,6 +224,20 @@ class MonitoredModel(trainer.Trainer):
                 return method(*call.args, **call.kwargs)
         finally:
             self._own.snapshot = traces.Snapshot(self.plain())
+
+    def _prepare_memory(self, given: dict[str, Any]) -> bool:
+        """Returns whether an epoch of this `fit` holds all of its data."""
+        steps = given.get("steps_per_epoch")
+        given["x"], first, count = sources.glimpse(given["x"], steps)
+        # Each process may feed only its share, and the table holds all of them.
+        self.memory.reserve(self, first, count and count * backend.processes(self))
+        # A dataset, or a step of the user's own, may change its rows from one epoch to the next.
+        is_stock = all(
+            internals.is_stock(getattr(type(self), e)) for e in ("train_step", "perturb")
+        )
+        if count and first is given["x"] and steps is None and is_stock:
+            self.memory.expect(count, given.get("epochs", 1) - given.get("initial_epoch", 0))
+        return steps is None
 
     def _drop_stale_steps(self) -> None:
         """Keras would go on with a trace of the model as it was."""

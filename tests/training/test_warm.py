@@ -87,6 +87,21 @@ def test_rows_that_are_not_remembered_get_the_full_attack_and_one_warning(change
     assert np.prod(model.memory.table.values.shape) <= room
 
 
+@pytest.mark.parametrize(
+    ("epochs", "options", "first_steps"), [(5, {}, 2), (4, {}, 10), (5, {"cold_steps": 10}, 10)]
+)
+def test_only_a_long_fit_on_arrays_starts_with_a_short_attack(epochs, options, first_steps):
+    """On the loss -|x - 0.5| from 0.5, an attack ends within one of its steps of the peak."""
+    base = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+    model = ka.AdversarialModel(
+        base, attack=ka.WarmPGD(0.1, **SLOW, **options), objective=ka.Mix(1)
+    )
+    model.compile(keras.optimizers.SGD(0.0), lambda _, outputs: -ops.abs(outputs[:, 0] - 0.5))
+    losses = model.fit(np.full((512, 1), 0.5), np.arange(512), 512, epochs, 0).history["loss"]
+    assert -losses[0] == pytest.approx(0.1 * min(2.5 / first_steps, 1) / 2, rel=0.1)
+    assert not numpy(model.memory.will_return)
+
+
 def test_half_a_batch_is_warm_from_the_second_epoch_and_files_hold_no_table(tmp_path):
     model = wrap(mlp(), ka.WarmPGD(0.1), ka.Mix(0.5))
     with warnings.catch_warnings():
