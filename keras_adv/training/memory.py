@@ -39,8 +39,14 @@ def following(frame: Frame) -> contextlib.AbstractContextManager[Frame]:
     return patching.holding(_frame, frame)
 
 
-def most_rows(attack: WarmPGD, width: int) -> int:
-    return min(attack.max_bytes // (width + BYTES_TO_FIND_A_ROW), MOST_ROWS)
+def storage(processes: int) -> str:
+    """TensorFlow sends a new variable to each of its processes, and cannot send bytes."""
+    return "float16" if backend.NAME == "tensorflow" and processes > 1 else "int8"
+
+
+def most_rows(attack: WarmPGD, width: int, processes: int) -> int:
+    size = width * np.dtype(storage(processes)).itemsize + BYTES_TO_FIND_A_ROW
+    return min(attack.max_bytes // size, MOST_ROWS)
 
 
 class Memory:
@@ -77,7 +83,7 @@ class Memory:
         new = backend.fused(_directions)(point, region.center, [b.epsilon for b in region.balls])
         if frame:
             new = [frame.back(new[0], rows.where(place.known, old[0], 0 * old[0]))]
-        table.write(place, ops.cast(ops.concatenate(list(map(rows.flatten, new)), axis=1), "int8"))
+        table.write(place, ops.concatenate(list(map(rows.flatten, new)), axis=1))
         is_new = ops.cast(~place.known, "float32")
         seen = [ops.ones((), "float32"), ops.max(is_new), ops.sum(is_new * 0 + 1), ops.sum(is_new)]
         self.counts.assign_add(ops.stack(seen))
@@ -97,7 +103,8 @@ class Memory:
 
     def _resize(self, model: Any, count: int, width: int) -> bool:
         """A new table starts empty. Returns whether one was made."""
-        table, most = self.table, most_rows(model.attack, width)
+        processes = backend.processes(model)
+        table, most = self.table, most_rows(model.attack, width, processes)
         if not most or (
             table and table.width == width and min(count, most) <= table.capacity <= most
         ):
@@ -106,7 +113,8 @@ class Memory:
         strategy = getattr(model, "distribute_strategy", None)
         with strategy.scope() if strategy else contextlib.nullcontext():
             # The margin is for rows that a crowded bucket forgets, and stores again.
-            self.table, self._new_rows = RowTable(min(count + count // 16, most), width), 0
+            self.table = RowTable(min(count + count // 16, most), width, storage(processes))
+        self._new_rows = 0
         if [each.shape for each in self.stored] == [tuple(v.shape) for v in self.table.variables]:
             for variable, value in zip(self.table.variables, self.stored):
                 variable.assign(value)

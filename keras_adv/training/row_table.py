@@ -31,9 +31,9 @@ class RowTable:
     a collision is a miss. Every replica holds the whole table.
     """
 
-    def __init__(self, capacity: int, width: int) -> None:
+    def __init__(self, capacity: int, width: int, dtype: str = "int8") -> None:
         self.capacity, self.width, self._buckets = capacity, width, -(-2 * capacity // WAYS)
-        self.values = _variable("values", (capacity, width), "int8")
+        self.values = _variable("values", (capacity, width), dtype)
         self.keys = _variable("keys", (capacity,))
         # Each bucket's slots and then its next way, and one more bucket for idle writes.
         self.index = _variable("index", ((self._buckets + 1) * (WAYS + 1),))
@@ -65,7 +65,7 @@ class RowTable:
         entries = ops.concatenate([slot * is_new, (way + count) % WAYS])
         backend.write_rows(self.index, cells, ops.cast(entries, "float32"))
         backend.write_rows(self.keys, slot, ops.cast(key, "float32"))
-        backend.write_rows(self.values, slot, values)
+        backend.write_rows(self.values, slot, ops.cast(values, self.values.dtype))
 
 
 def _variable(name: str, shape: tuple[int, ...], dtype: str = "float32") -> keras.Variable:
