@@ -11,6 +11,7 @@ PAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [*PAGES, pytest.param("docs/extending.md", marks=only_on("tensorflow"))]
 )

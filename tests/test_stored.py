@@ -37,6 +37,7 @@ def predicts(model, name):
     return np.allclose(found, PREDICTIONS[name], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*SETTINGS, "graph"])
 def test_a_model_file_opens_whole_and_trains_on(name):
     model = keras.saving.load_model(STORED / f"{name}.keras")
@@ -76,6 +77,7 @@ def test_a_finished_run_is_scored_as_it_was(tmp_path):
         assert now[field] == then[field]
 
 
+@pytest.mark.slow
 @only_on("tensorflow")  # a checkpoint holds the seeds of the backend that wrote it
 def test_an_unfinished_run_resumes(tmp_path):
     run = shutil.copytree(STORED / "unfinished_run", tmp_path / "run")

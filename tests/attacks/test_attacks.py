@@ -133,6 +133,7 @@ def test_an_attack_of_a_start_and_a_step_gets_targets_masks_and_checks():
     assert "zero_gradients" in codes(blind)
 
 
+@pytest.mark.slow
 def test_matches_cleverhans_and_foolbox(fashion):
     peers, model = np.load(REFERENCE / "peers.npz"), reference_model("pgd_cnn")
     x, y = (each[: len(peers["fgsm_inf"])] for each in fashion)

@@ -73,6 +73,7 @@ def test_a_run_folder(run):
     assert stored(run / "report.json")["clean_accuracy"] == accuracy > 0.5
 
 
+@pytest.mark.slow
 def test_evaluate_needs_only_the_run_and_overwrites_nothing(run):
     copy = shutil.copytree(run, "copy")
     assert main(["evaluate", copy]) == main(["evaluate", copy, "--attack", "fgsm"]) == 0
@@ -103,6 +104,7 @@ def test_a_run_of_format_1_still_opens():
     assert stored("out.json")["robust_accuracy"] > 0.6
 
 
+@pytest.mark.slow
 def test_models_side_by_side_with_a_page_and_a_gate(capsys):
     models = [str(REFERENCE / f"{name}.keras") for name in ("natural_cnn", "pgd_cnn")]
     flags = ["--attack", "pgd", "--steps", "10", "--limit", "64", "--json", "out.json"]
@@ -150,6 +152,7 @@ def test_a_finding_fails_the_gate_and_input_range_is_honoured():
     assert report["clean_accuracy"] > 0.7 and report["findings"][0]["code"] == "zero_gradients"
 
 
+@pytest.mark.slow
 def test_image_folders_and_a_model_of_ones_own():
     for name, level in (("é dark", 40), ("light", 210)):
         for part in ("photos/train", "photos/test", "some")[: 2 + (level > 99)]:
@@ -246,6 +249,7 @@ def test_a_nan_loss_ends_the_run_with_its_cause(small, capsys):
     assert "NaN" in capsys.readouterr().err and not Path("run/model.keras").exists()
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_and_the_run_resumes_exactly(
     run, small, monkeypatch, capsys
 ):

@@ -41,6 +41,7 @@ def test_sample_is_the_start_of_fashion_mnist():
     assert [data.class_names[label] for label in data.test.labels[:2]] == ["Ankle boot", "Pullover"]
 
 
+@pytest.mark.slow
 def test_local_data_needs_no_tfds():
     check = "import sys, keras_adv.data as d; d.load('sample'); print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", check], text=True).split()

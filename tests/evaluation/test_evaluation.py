@@ -86,6 +86,7 @@ class Misleading(layers.Layer):
         return ops.stop_gradient(2 * x) - x
 
 
+@pytest.mark.slow
 def test_misleading_gradients_are_found_out():
     model, x, y, needed = linear_case()
     liar = keras.Sequential([keras.Input((6,)), Misleading(), model])

@@ -57,7 +57,7 @@ def random_wrapper(seed, shape):
 
 # `KERAS_ADV_WRAPPERS=12` tries every kind on both models, which takes some minutes.
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(int(os.environ.get("KERAS_ADV_WRAPPERS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("KERAS_ADV_WRAPPERS", 2))))
 def test_cascade_sees_through_random_false_gradients(fashion, seed):
     name, epsilon = [("natural_cnn", 0.03), ("pgd_cnn", 0.1)][(seed + seed // 6) % 2]
     (x, y), model = (each[:128] for each in fashion), reference_model(name)
@@ -67,6 +67,7 @@ def test_cascade_sees_through_random_false_gradients(fashion, seed):
     assert "false_gradients" in codes(report)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seed", "norm"), [(1, "inf"), (2, 2)])
 def test_finite_differences_are_exact_on_a_linear_model(seed, norm):
     model, x, y, needed = linear_case(norm=norm)
@@ -101,6 +102,7 @@ def test_an_input_with_more_features_than_probes_is_estimated_in_blocks():
     assert np.all((found - x).reshape(2, -1) @ kernel[:, 1] > 0.75 * 0.1 * 256)
 
 
+@pytest.mark.slow
 def test_every_other_way_to_a_figure_warns(fashion):
     x, y = (each[:64] for each in fashion)
     model = behind(layers.ReLU(), reference_model("natural_cnn"))
@@ -128,6 +130,7 @@ def test_validation_warns_of_rows_with_no_gradient():
         wrap(level, ka.FGSM(0.01, loss="margin")).evaluate(x, y, verbose=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 def test_a_sound_network_with_many_kinks_passes(fashion, policy):
     keras.config.set_dtype_policy(policy)

@@ -64,6 +64,7 @@ def test_verdicts_are_on_what_predict_sees_and_in_the_users_units(make):
     np.testing.assert_array_equal(model.predict(found, verbose=0).argmax(1) == y, needed > 0.05)
 
 
+@pytest.mark.slow
 def test_a_wrapped_task_trains_like_its_network_on_preprocessed_data():
     (x, y), bare, inner = table(), mlp(), mlp()
     task = Task(inner)
@@ -140,6 +141,7 @@ def test_evaluation_checks_an_old_trace_against_the_model(monkeypatch):
         assert ka.evaluate(model, x, y, attack=ka.RandomNoise(0.0)).clean_accuracy == accuracy
 
 
+@pytest.mark.slow
 def test_the_wrappers_evaluate_sees_a_change_too():
     (inner, x, y, _), scale = linear_case(2), layers.Rescaling(1.0)
     base = keras.Sequential([keras.Input((6,)), inner, scale, layers.Softmax()])
@@ -226,6 +228,7 @@ def test_one_network_at_two_sizes_in_either_layout(layout):
             np.testing.assert_allclose(np.abs(found - x), 0.1, atol=1e-6)
 
 
+@pytest.mark.slow
 @only_on("tensorflow", "torch")  # JAX has no float64 unless the whole process is set to it
 @pytest.mark.filterwarnings("error:.*too high")
 @pytest.mark.parametrize("floatx", ["float64", pytest.param("float16", marks=pytest.mark.slow)])

@@ -51,6 +51,7 @@ def test_metrics_equal_numpy_and_keep_clean_and_attacked_apart():
     np.testing.assert_allclose(model.predict(x, verbose=0), clean, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ratio", "batch_size", "names"),
     [(0, 8, {"acc"}), (1, 8, {"adv_acc"}), (0.5, 8, {"acc", "adv_acc"}), (0.5, 1, {"adv_acc"})],
@@ -97,6 +98,7 @@ def as_source(kind, x, y):
     return Batches(batches) if kind == "PyDataset" else (each for each in batches)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Your input ran out of data", "ignore:.*shuffle")
 @pytest.mark.parametrize(
     ("source", "options"),
@@ -143,6 +145,7 @@ def train_a_cnn_under_xla():
     assert_same_weights(*weights, atol=1e-3)
 
 
+@pytest.mark.slow
 @only_on("tensorflow")
 def test_xla_trains_a_cnn_like_the_plain_graph():
     train_a_cnn_under_xla()
@@ -204,6 +207,7 @@ def test_two_inputs_and_two_weighted_heads(as_dicts):
     assert logs["val_adv_u_mse"] > logs["val_u_mse"] and "adv_v_mse" in logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("units", "activation", "loss", "labels"),
     [
@@ -328,6 +332,7 @@ def test_steps_that_would_skip_the_attack_are_refused():
 XLA = {"jit_compile": BACKEND != "torch"}
 
 
+@pytest.mark.slow
 def test_no_gradient_stops_training_and_evaluate():
     model = wrap(mlp(Round()), ka.PGD(0.1, steps=2), metrics=["accuracy"], **XLA)
     for run in (model.fit, model.evaluate):
@@ -356,6 +361,7 @@ def test_a_head_that_starts_at_zero_is_no_fault():
     assert fit(wrap(base), *table(), epochs=3)["loss"] < np.log(3) + 0.01
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad_batch", [0, 2])
 def test_streamed_data_outside_the_bounds_stops_training(bad_batch):
     x, y = table()
@@ -376,6 +382,7 @@ def test_nothing_to_perturb_stops_training():
         fit(wrap(base), np.ones((4, 2), "int32"), np.ones(4))
 
 
+@pytest.mark.slow
 def test_assigning_an_attack_takes_effect():
     model, (x, y) = (
         wrap(mlp(), ka.FGSM(0.0), ka.Mix(1), optimizer=keras.optimizers.SGD(0.0)),
@@ -386,6 +393,7 @@ def test_assigning_an_attack_takes_effect():
     assert fit(model, x, y)["loss"] > clean + 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*from_logits")
 @pytest.mark.parametrize(
     ("activation", "loss"),

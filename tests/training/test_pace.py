@@ -25,6 +25,7 @@ def trained(*first, y=None, callbacks=(), **options):
     return model
 
 
+@pytest.mark.slow
 def test_a_light_network_trains_alike_at_any_pace():
     seen = []
     each_batch = keras.callbacks.LambdaCallback(on_train_batch_end=lambda n, logs: seen.append(n))
@@ -48,6 +49,7 @@ def test_a_label_outside_the_classes_is_still_named():
         trained(y=np.full(67, 3))
 
 
+@pytest.mark.slow
 def test_two_branches_give_what_one_does():
     def convolution(*last):
         keras.utils.set_random_seed(0)

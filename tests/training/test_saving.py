@@ -44,6 +44,7 @@ for name in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("same_backend", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_training_goes_on_alike_in_a_new_process(tmp_path, same_backend):
     other = {"tensorflow": "jax", "jax": "torch", "torch": "tensorflow"}[BACKEND]

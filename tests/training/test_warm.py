@@ -61,6 +61,7 @@ def test_rows_are_known_again_in_any_order(form):
     assert np.prod(model.memory.table.values.shape) < 2 * x.size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("norm", "most"), [("inf", 6), (2, 6**0.5), (1, 1)])
 def test_a_warm_step_starts_where_the_last_ended_and_follows_a_ramp(norm, most):
     x, y = table(64)
