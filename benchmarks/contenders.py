@@ -87,11 +87,11 @@ def plain_keras(work, model, x, y, batch, steps):
     return timed_fit(model, x, y, batch)
 
 
-def tensorflow_step(work, model, attack, rate=RATE, compile_all=False):
+def tensorflow_step(work, model, attack, optimizer=None, compile_all=False):
     """A peer's attack, and then an update or a verdict that is compiled in any case."""
     import tensorflow as tf
 
-    optimizer = keras.optimizers.Adam(rate)
+    optimizer = optimizer or keras.optimizers.Adam(RATE)
 
     def update(x, y):
         with tf.GradientTape() as tape:
@@ -118,7 +118,7 @@ def tensorflow_step(work, model, attack, rate=RATE, compile_all=False):
     return step
 
 
-def cleverhans_step(work, model, steps, rate=RATE, graph=True, xla=False):
+def cleverhans_step(work, model, steps, optimizer=None, graph=True, xla=False):
     import tensorflow as tf
     from cleverhans.tf2.attacks.projected_gradient_descent import projected_gradient_descent
 
@@ -129,7 +129,7 @@ def cleverhans_step(work, model, steps, rate=RATE, graph=True, xla=False):
             model, x, EPSILON, size, steps, np.inf, y=y, sanity_checks=False, **options
         )
 
-    step = tensorflow_step(work, model, attack, rate, compile_all=graph)
+    step = tensorflow_step(work, model, attack, optimizer, compile_all=graph)
     return tf.function(step, jit_compile=xla) if graph else step
 
 

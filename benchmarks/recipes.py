@@ -43,7 +43,7 @@ METHODS = {
     f"{SHORT} --steps 5 --objective trades": 2000,
     f"{SHORT} --steps 5 --objective mart": 2000,
 }
-QUICK = "--epochs 2 --steps 2"
+QUICK, PEER_EPOCHS = "--attack warm-pgd --epochs 20", 30
 
 
 def timed(*arguments, check=True):
@@ -73,28 +73,29 @@ def figures(model, test, count):
     return f"{report.clean_accuracy:.1%}", f"{report.robust_accuracy:.1%}{doubt}"
 
 
-def optimizer_rate(steps):
-    """One cycle that peaks at 0.005, as `train.py` has it."""
+def optimizer(steps, decay):
+    """Adam through one cycle that peaks at 0.005, as `train.py` has it."""
     rising = int(0.3 * steps)
-    return keras.optimizers.schedules.CosineDecay(
+    rate = keras.optimizers.schedules.CosineDecay(
         2e-4, steps - rising, warmup_target=5e-3, warmup_steps=rising
     )
+    return keras.optimizers.Adam(rate, weight_decay=decay)
 
 
-def ten_epochs(who, x, y, seed):
+def trained_by(who, x, y, seed, epochs=10):
     """The same network, optimizer and batches for the peer's PGD-10 and for `WarmPGD`."""
     from contenders import cleverhans_step, crossentropy
 
     keras.utils.set_random_seed(seed)
     base, start = architectures.build("small-cnn", x.shape[1:], 10), time.perf_counter()
-    rate = optimizer_rate(10 * len(x) // 128)
+    adam = optimizer(epochs * len(x) // 128, decay=0.1)
     if who == "WarmPGD":
         model = ka.AdversarialModel(base, attack=ka.WarmPGD(0.1), objective=ka.Mix(1.0))
-        model.compile(keras.optimizers.Adam(rate), crossentropy())
-        model.fit(x, y, 128, epochs=10, verbose=0)
+        model.compile(adam, crossentropy())
+        model.fit(x, y, 128, epochs=epochs, verbose=0)
     else:
-        step = cleverhans_step("fit", base, 10, rate)
-        for _ in range(10):
+        step = cleverhans_step("fit", base, 10, adam)
+        for _ in range(epochs):
             for rows in np.random.permutation(len(x)).reshape(-1, 128):
                 step(x[rows], y[rows])
     return base, time.perf_counter() - start
@@ -148,11 +149,13 @@ def main():
     args = parser.parse_args()
     data = datasets.load(args.data)
     if args.peer:
-        return ten_epochs("CleverHans", *whole_batches(data, 60000), 0)[0].save(args.peer)
+        return trained_by("CleverHans", *whole_batches(data, 60000), 0, PEER_EPOCHS)[0].save(
+            args.peer
+        )
     if "warm" in args.parts:
         heading("Seed", "Attack", "Clean", "Cascade", "Seconds")
         for seed, who in itertools.product(range(3), ("CleverHans", "WarmPGD")):
-            model, seconds = ten_epochs(who, *whole_batches(data, args.images), seed)
+            model, seconds = trained_by(who, *whole_batches(data, args.images), seed)
             row(seed, who, *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "methods" in args.parts:
         heading("Flags", "Test images", "Clean", "Cascade", "Seconds")
@@ -166,16 +169,13 @@ def main():
             )
     if "race" in args.parts:
         heading("Run", "Clean", "Cascade", "Seconds")
+        model, seconds = train(args, QUICK)
+        row(f"`train.py {QUICK}`", *figures(model, data.test, 10000), f"{seconds:.0f}")
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "peer.keras")
             seconds = timed(__file__, "--data", args.data, "--peer", path)
-            row(
-                "CleverHans, PGD-10 for 10 epochs",
-                *figures(keras.saving.load_model(path), data.test, 2000),
-                f"{seconds:.0f}",
-            )
-        model, seconds = train(args, QUICK)
-        row(f"`train.py {QUICK}`", *figures(model, data.test, 2000), f"{seconds:.0f}")
+            scores = figures(keras.saving.load_model(path), data.test, 10000)
+            row(f"CleverHans, PGD-10 for {PEER_EPOCHS} epochs", *scores, f"{seconds:.0f}")
     if "commands" in args.parts:
         commands()
     if "collapse" in args.parts:
