@@ -23,7 +23,7 @@ class Recalled(NamedTuple):
 
     known: Tensor
     directions: Point  # in epsilons, at any scale
-    will_return: Tensor  # whether all rows are sure to come back for several epochs
+    will_return: Tensor  # whether it is sure to come back for several epochs
 
 
 @keras.saving.register_keras_serializable("keras_adv")
@@ -82,11 +82,8 @@ class WarmPGD(PGD):
         start_key, key = backend.split(key, 2)
         start = fusion.on_balls(problem, "resume", _resumed, *recalled, start_key)
         # All rows step together, so one that is new sets the pace.
-        is_warm, will_return, x = (
-            ops.all(recalled[0].known),
-            recalled[0].will_return,
-            problem.region.x,
-        )
+        is_warm, will_return = ops.all(recalled[0].known), ops.all(recalled[0].will_return)
+        x = problem.region.x
 
         def choose(warm: Tensor, first: Tensor, cold: Tensor) -> Tensor:
             return ops.where(is_warm, warm, ops.where(will_return, first, cold))

@@ -77,7 +77,8 @@ class Memory:
             for first, last, shape in zip(ends, ends[1:], shapes)
         ]
         directions = [frame.forward(old[0])] if frame else old
-        recalled = Recalled(place.known, directions, self.will_return[0] > 0)
+        will_return = ops.ones_like(place.known) & (self.will_return[0] > 0)
+        recalled = Recalled(place.known, directions, will_return)
         point, had_gradient = attack.solve(view, x, y, recalled)
         region = attack.threat.around(x)
         new = backend.fused(_directions)(point, region.center, [b.epsilon for b in region.balls])
