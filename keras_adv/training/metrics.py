@@ -49,6 +49,10 @@ class TwinMetricsModel(trainer.Trainer):
         self._own.twins = None if clean is None else AdversarialMetrics(clean)
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
+        # On torch, Keras saves an optimizer under a class that no other backend can run.
+        optimizer = config.get("optimizer")
+        if isinstance(optimizer, dict) and ".backend.torch." in str(optimizer.get("module")):
+            config = config | {"optimizer": optimizer | {"module": "keras.optimizers"}}
         if type(self).compile is not TwinMetricsModel.compile:
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))

@@ -45,12 +45,14 @@ for name in sys.argv[1:]:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("same_backend", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("same_backend", [True, False])
 def test_training_goes_on_alike_in_a_new_process(tmp_path, same_backend):
     other = {"tensorflow": "jax", "jax": "torch", "torch": "tensorflow"}[BACKEND]
     if not same_backend and not importlib.util.find_spec(other):
         pytest.skip(f"needs {other}")
     models = trained_models()
+    if BACKEND == "torch" and not same_backend:
+        del models["graph"]  # a plain Keras model, whose torch optimizer runs nowhere else
     for name, model in models.items():
         model.save(tmp_path / f"{name}.keras")
     backend = BACKEND if same_backend else other
