@@ -43,6 +43,7 @@ METHODS = {
     f"{SHORT} --steps 5 --objective trades": 2000,
     f"{SHORT} --steps 5 --objective mart": 2000,
 }
+WARM = {"WarmPGD": 2, "WarmPGD, 1 step": 1}
 QUICK, PEER_EPOCHS = "--attack warm-pgd --epochs 20", 30
 
 
@@ -89,8 +90,10 @@ def trained_by(who, x, y, seed, epochs=10):
     keras.utils.set_random_seed(seed)
     base, start = architectures.build("small-cnn", x.shape[1:], 10), time.perf_counter()
     adam = optimizer(epochs * len(x) // 128, decay=0.1)
-    if who == "WarmPGD":
-        model = ka.AdversarialModel(base, attack=ka.WarmPGD(0.1), objective=ka.Mix(1.0))
+    if who in WARM:
+        model = ka.AdversarialModel(
+            base, attack=ka.WarmPGD(0.1, steps=WARM[who]), objective=ka.Mix(1.0)
+        )
         model.compile(adam, crossentropy())
         model.fit(x, y, 128, epochs=epochs, verbose=0)
     else:
@@ -154,7 +157,7 @@ def main():
         )
     if "warm" in args.parts:
         heading("Seed", "Attack", "Clean", "Cascade", "Seconds")
-        for seed, who in itertools.product(range(3), ("CleverHans", "WarmPGD")):
+        for seed, who in itertools.product(range(3), ("CleverHans", *WARM)):
             model, seconds = trained_by(who, *whole_batches(data, args.images), seed)
             row(seed, who, *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "methods" in args.parts:
