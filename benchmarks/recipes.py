@@ -148,6 +148,7 @@ def main():
     )
     parser.add_argument("--data", required=True)
     parser.add_argument("--images", type=int, default=60000, help="to train on, for warm")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="for warm")
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     args = parser.parse_args()
     data = datasets.load(args.data)
@@ -157,7 +158,7 @@ def main():
         )
     if "warm" in args.parts:
         heading("Seed", "Attack", "Clean", "Cascade", "Seconds")
-        for seed, who in itertools.product(range(3), ("CleverHans", *WARM)):
+        for seed, who in itertools.product(args.seeds, ("CleverHans", *WARM)):
             model, seconds = trained_by(who, *whole_batches(data, args.images), seed)
             row(seed, who, *figures(model, data.test, 2000), f"{seconds:.0f}")
     if "methods" in args.parts:
