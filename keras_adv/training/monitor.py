@@ -217,7 +217,11 @@ class MonitoredModel(trainer.Trainer):
         self._drop_stale_steps()
         self.monitor.begin(self)
         try:
-            with self._keeping_variables(), watch.until_training:
+            with (
+                self._keeping_variables(),
+                watch.until_training,
+                trainer.arrays_without_autotuning(),
+            ):
                 if trains and self._own.pace:  # for the batches of `fit`, not those of a callback
                     loan = patching.lent(self, steps_per_execution=self._own.pace)
                     watch.until_training.enter_context(loan)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -12,7 +13,7 @@ from keras.src.trainers.compile_utils import CompileMetrics
 from keras.src.utils.python_utils import pythonify_logs
 
 from keras_adv.backend import Tensor, Tree, backend
-from keras_adv.backend.patching import lent
+from keras_adv.backend.patching import intercept, lent
 
 PREFIX = "adv_"
 IS_VALIDATION = "_use_cached_eval_dataset"  # a keyword that `fit` gives to `evaluate`
@@ -110,6 +111,24 @@ def for_workers(model: keras.Model, logs: Any) -> Any:
 def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
     is_known = getattr(model, "compiled", False) and hasattr(model, "_compile_config")
     return dict(model._compile_config.config) if is_known else None
+
+
+def arrays_without_autotuning() -> contextlib.AbstractContextManager[Any]:
+    """For the dataset that Keras makes of arrays on TensorFlow, which has nothing to tune.
+
+    The tuner's thread sleeps for ever longer, and the next epoch may wait seconds for it to wake.
+    """
+    module = sys.modules.get("keras.src.trainers.data_adapters.array_data_adapter")
+    adapter = getattr(module, "ArrayDataAdapter", None)
+    if backend.NAME != "tensorflow" or not hasattr(adapter, "get_tf_dataset"):
+        return contextlib.nullcontext()
+
+    def untuned(stock: Any, *args: Any) -> Any:
+        options = sys.modules["tensorflow"].data.Options()
+        options.autotune.enabled = False
+        return stock(*args).with_options(options)
+
+    return intercept(adapter, "get_tf_dataset", untuned)
 
 
 def has_usual_pace(model: Any) -> bool:
