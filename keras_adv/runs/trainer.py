@@ -154,9 +154,9 @@ class Training:
         attack: Any = self.recipe.make_attack(rescue_steps)
         width = math.prod(self.run["image_shape"])
         is_warm = isinstance(attack, WarmPGD) and self.recipe.epochs > 2
-        if is_warm and 1.1 * len(self.parts.train) <= most_rows(
-            attack, width, self.cluster.share[1]
-        ):
+        # There are no more processes than replicas, and on TensorFlow `share` does not count them.
+        replicas = self.cluster.replicas
+        if is_warm and 1.1 * len(self.parts.train) <= most_rows(attack, width, replicas):
             # Every image will be back, so a cold start is only the first part of its attack.
             return attack.replace(cold_steps=attack.steps + 1)
         return attack
